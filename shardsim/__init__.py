@@ -1,0 +1,48 @@
+"""Plan, check and run sharded training without a cluster."""
+
+from shardsim import context, nn, ops, primitives  # noqa: F401
+from shardsim.common.parameter import Parameter, ParameterTuple
+from shardsim.common.tensor import Tensor
+from shardsim.dtypes import (
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from shardsim.errors import ShardsimError
+from shardsim.graph.random import seed_all as set_seed
+from shardsim.layout.grid import Grid as Layout
+
+__all__ = [
+    "Layout",
+    "Parameter",
+    "ParameterTuple",
+    "ShardsimError",
+    "Tensor",
+    "bfloat16",
+    "bool_",
+    "context",
+    "float16",
+    "float32",
+    "float64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "nn",
+    "ops",
+    "set_seed",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]

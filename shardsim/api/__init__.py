@@ -1,0 +1,1 @@
+"""From a cell to a plan that can be printed, run and verified."""

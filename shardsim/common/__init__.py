@@ -1,0 +1,1 @@
+"""Tensors, parameters and their initial values."""

@@ -1,0 +1,130 @@
+"""Parameters: the tensors that a model keeps and trains."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shardsim.common.initializer import LazyTensor, initializer
+from shardsim.common.tensor import Tensor
+from shardsim.dtypes import Array, DType
+from shardsim.errors import ArgumentTypeError, ShapeError
+from shardsim.graph import trace
+from shardsim.graph.ir import Spec, Value
+from shardsim.graph.source import user_line
+from shardsim.graph.state import Initial, State
+
+DEFAULT_NAME = "Parameter"
+
+
+class Parameter(Tensor):
+    """Made from `initializer(...)`, it takes no memory until a device or the user needs it."""
+
+    def __init__(
+        self,
+        default_input: Any,
+        name: str | None = None,
+        requires_grad: bool = True,
+        layerwise_parallel: bool = False,
+        parallel_optimizer: bool = True,
+    ) -> None:
+        tensor = default_input if isinstance(default_input, Tensor) else Tensor(default_input)
+        self._state = State(tensor._spec, _content(tensor), name or DEFAULT_NAME)
+        self._state.may_scatter = parallel_optimizer
+        self.requires_grad = requires_grad
+        self.layerwise_parallel = layerwise_parallel
+
+    def __value__(self) -> Value:
+        return trace.read(self._state)
+
+    @property
+    def _spec(self) -> Spec:
+        return self._state.spec
+
+    @property
+    def name(self) -> str:
+        return self._state.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._state.name = name
+
+    @property
+    def parallel_optimizer(self) -> bool:
+        return self._state.may_scatter
+
+    @parallel_optimizer.setter
+    def parallel_optimizer(self, allowed: bool) -> None:
+        self._state.may_scatter = allowed
+
+    @property
+    def data(self) -> "Parameter":
+        return self
+
+    def value(self) -> Tensor:
+        return Tensor(self.__value__())
+
+    def init_data(self) -> "Parameter":
+        return self
+
+    def set_data(self, data: Any, slice_shape: bool = False) -> "Parameter":
+        """Give the parameter a new whole value, or every element one number."""
+        if isinstance(data, int | float):
+            data = initializer(data, self.shape, self.dtype)
+        tensor = data if isinstance(data, Tensor) else Tensor(data)
+        if tensor.shape != self.shape:
+            raise ShapeError(
+                f"{user_line()}: {self.name} has shape {self.shape}, and cannot take a value of "
+                f"shape {tensor.shape}."
+            )
+        if isinstance(tensor, LazyTensor) and tensor.dtype == self.dtype and not trace.current():
+            self._state.write(tensor._initial)
+        else:
+            trace.write(self._state, tensor.__value__().astype(self.dtype))
+        return self
+
+    def set_dtype(self, dtype: DType) -> "Parameter":
+        content = self._state.read().astype(dtype)
+        self._state.spec = Spec(self.shape, np.dtype(dtype))
+        self._state.write(content)
+        return self
+
+    def clone(self, init: Any = "same") -> "Parameter":
+        if not isinstance(init, str) or init != "same":
+            tensor = initializer(init, self.shape, self.dtype)
+        elif callable(self._state.content):
+            tensor = LazyTensor(self._spec, self._state.content)
+        else:
+            tensor = self.value()
+        return Parameter(
+            tensor, self.name, self.requires_grad, self.layerwise_parallel, self.parallel_optimizer
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"Parameter (name={self.name}, shape={self.shape}, dtype={self.dtype}, "
+            f"requires_grad={self.requires_grad})"
+        )
+
+    __repr__ = __str__
+
+
+class ParameterTuple(tuple[Parameter, ...]):
+    def __new__(cls, iterable: Iterable[Parameter]) -> "ParameterTuple":
+        members = tuple(iterable)
+        for member in members:
+            if not isinstance(member, Parameter):
+                raise ArgumentTypeError(
+                    f"{user_line()}: a ParameterTuple holds Parameters, not {type(member).__name__}."
+                )
+        return super().__new__(cls, members)
+
+    def clone(self, prefix: str, init: Any = "same") -> "ParameterTuple":
+        clones = ParameterTuple(parameter.clone(init) for parameter in self)
+        for clone in clones:
+            clone.name = f"{prefix}.{clone.name}"
+        return clones
+
+
+def _content(tensor: Tensor) -> Array | Initial:
+    return tensor._initial if isinstance(tensor, LazyTensor) else tensor.asnumpy()

@@ -1,0 +1,147 @@
+"""What an op is. Each is defined once, as a subclass of `Op` whose fields are its attributes."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
+
+from shardsim.errors import ArgumentTypeError
+from shardsim.graph.factors import Dims, Factors, Rule
+from shardsim.graph.ir import OPS, Spec
+from shardsim.layout.layout import Layout, Region
+
+
+class Shard(NamedTuple):
+    """Where in the whole tensors a kernel's arrays lie."""
+
+    inputs: tuple[Region, ...]
+    outputs: tuple[Region, ...]
+
+
+@dataclass_transform(frozen_default=True)
+class Op:
+    """An op: a frozen dataclass of hashable attributes, with these methods.
+
+    `infer(*specs)` gives the output's `Spec`, or a tuple of them.
+    `factors(*specs)` gives its `Rule`.
+    `kernel(*arrays)` computes one shard with NumPy and changes no operand. If it has a keyword
+        `at`, that receives its `Shard`. Narrow floats arrive as float32, results are cast to the
+        inferred dtype, and it is not called for a shard that has nothing to compute.
+    `vjp(grad, out, *values)` gives each input's gradient, or None, in other ops. Broadcast
+        dimensions are summed and dtypes restored afterwards. With several outputs, `grad` and
+        `out` are tuples, and `grad` holds None for outputs that have none.
+    `expand(*values)` gives the same result in other ops, which inherit this op's cuts. It is used
+        if there is no kernel or no `vjp`, and when a factor that the rule lists as `whole` is cut.
+        If it has a keyword `ways`, that maps each factor's name to its number of cuts.
+
+    An op needs `infer`, `factors`, and `kernel` or `expand`. Calling it applies it.
+    """
+
+    # Without a strategy the op takes its operands' cuts instead of cutting the batch.
+    follows: ClassVar[bool] = False
+    # The kernel is a view or a renaming, and costs nothing.
+    is_free: ClassVar[bool] = False
+    # The FLOPs are those of matrix products, which run at the device's peak rate.
+    is_contraction: ClassVar[bool] = False
+
+    has_kernel: ClassVar[bool] = False
+    has_vjp: ClassVar[bool] = False
+    has_expand: ClassVar[bool] = False
+    kernel_takes_shard: ClassVar[bool] = False
+    expand_takes_ways: ClassVar[bool] = False
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        dataclass(frozen=True, repr=False)(cls)
+        cls.has_kernel = cls.kernel is not Op.kernel
+        cls.has_vjp = cls.vjp is not Op.vjp
+        cls.has_expand = cls.expand is not Op.expand
+        cls.kernel_takes_shard = _has_keyword(cls.kernel, "at")
+        cls.expand_takes_ways = _has_keyword(cls.expand, "ways")
+        if abstract:
+            return
+        parts = {
+            "infer": cls.infer is not Op.infer,
+            "factors": cls.factors is not Op.factors,
+            "kernel (or expand)": cls.has_kernel or cls.has_expand,
+        }
+        if missing := [part for part, is_defined in parts.items() if not is_defined]:
+            raise ArgumentTypeError(f"The op {cls.__name__} must define {' and '.join(missing)}.")
+        if cls.__module__.startswith("shardsim.primitives."):
+            assert cls.__name__ not in OPS, cls.__name__
+            OPS[cls.__name__] = cls
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def infer(self, *inputs: Any, **_: Any) -> Spec | tuple[Spec, ...]:
+        raise NotImplementedError
+
+    def factors(self, *inputs: Any, **_: Any) -> Rule:
+        raise NotImplementedError
+
+    def kernel(self, *arrays: Any, **_: Any) -> Any:
+        raise NotImplementedError
+
+    def vjp(self, *values: Any, **_: Any) -> Any:
+        raise NotImplementedError
+
+    def expand(self, *values: Any, **_: Any) -> Any:
+        raise NotImplementedError
+
+    def linear(self, *inputs: Any, **_: Any) -> Sequence[Sequence[int]]:
+        """Given the input specs, the sets of operands that the op is jointly linear in.
+
+        `[[0, 1]]` for a sum, `[[0], [1]]` for a product. A pending sum may pass through those.
+        """
+        return ()
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> float:
+        """Floating-point operations on shards of these shapes: one per element by default."""
+        return max(spec.size for spec in (*inputs, *outputs))
+
+    def bytes(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> float:
+        """Memory traffic on shards of these shapes: every operand read and result written once."""
+        return sum(spec.nbytes for spec in (*inputs, *outputs))
+
+    def strategy_dims(self, factors: Factors) -> Sequence[Dims]:
+        """The tensors that the tuples of a MindSpore strategy describe."""
+        return factors.inputs
+
+    def repeats_first(self, ways: Sequence[int]) -> bool:
+        """Whether, with these cuts per factor, spare devices form the grid's first axis."""
+        return False
+
+    def communication(self, x: Spec, devices: int) -> tuple[Layout, Layout] | None:
+        """For an explicit collective: what the ranks' own values are taken for, and become."""
+        return None
+
+    def __call__(self, *operands: Any) -> Any:
+        from shardsim.graph.trace import apply  # tracing builds on this module
+
+        return apply(self, *operands)
+
+    def __repr__(self) -> str:
+        attributes = ", ".join(f"{key}={value}" for key, value in vars(self).items())
+        return f"{self.name}({attributes})"
+
+
+class Signature(NamedTuple):
+    outputs: tuple[Spec, ...]
+    factors: Factors
+    is_tuple: bool
+
+
+@lru_cache(maxsize=1 << 14)
+def signature(op: Op, inputs: tuple[Spec, ...]) -> Signature:
+    inferred = op.infer(*inputs)
+    specs = (inferred,) if isinstance(inferred, Spec) else inferred
+    outputs = tuple(Spec(tuple(map(int, shape)), dtype) for shape, dtype in specs)
+    factors = op.factors(*inputs).bind([x.shape for x in inputs], [y.shape for y in outputs])
+    return Signature(outputs, factors, not isinstance(inferred, Spec))
+
+
+def _has_keyword(function: Any, name: str) -> bool:
+    code = inspect.unwrap(function).__code__
+    return name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

@@ -1,0 +1,62 @@
+"""Random numbers as a hash of (seed, draw, global index), so that no layout can change them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardsim.dtypes import Array
+from shardsim.layout.layout import Region
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass
+class Stream:
+    """Hands out one key per draw. A run and its eager twin draw in the same order."""
+
+    purpose: int
+    seed: int = 0
+    counter: int = 0
+
+    def next_key(self) -> Array:
+        key = np.zeros(1, np.uint64)
+        for word in (self.purpose, self.seed, self.counter):
+            key = _mix(key + np.uint64(word % 2**64) + _GOLDEN)
+        self.counter += 1
+        return key.reshape(())
+
+
+# Two streams, so that building another layer does not change a dropout mask.
+WEIGHTS, OPERATIONS = Stream(purpose=1), Stream(purpose=2)
+
+
+def seed_all(seed: int) -> None:
+    for stream in (WEIGHTS, OPERATIONS):
+        stream.seed, stream.counter = seed, 0
+
+
+def flat_indices(region: Region) -> Array:
+    """The row-major position in the whole tensor of each element of a box."""
+    flat = np.zeros((), np.int64)
+    for start, stop, size in zip(region.start, region.stop, region.whole, strict=True):
+        flat = flat[..., None] * size + np.arange(start, stop)
+    return flat
+
+
+def uniform(key: Array, region: Region, draw: int = 0) -> Array:
+    """Float64 in (0, 1). Further numbers for the same elements take another `draw`."""
+    counters = flat_indices(region).astype(np.uint64).reshape(-1) * _GOLDEN
+    bits = _mix(counters + _mix(key.reshape(1) + np.uint64(draw)))
+    return (((bits >> np.uint64(12)) + 0.5) * 2.0**-52).reshape(region.shape)
+
+
+def normal(key: Array, region: Region, draw: int = 0) -> Array:
+    radius = np.sqrt(-2 * np.log(uniform(key, region, 2 * draw)))
+    return radius * np.cos(2 * np.pi * uniform(key, region, 2 * draw + 1))
+
+
+def _mix(bits: Array) -> Array:
+    """SplitMix64's finaliser (Steele, Lea and Flood, 2014)."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

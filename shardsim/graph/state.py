@@ -1,0 +1,43 @@
+"""A tensor that outlives a step: a weight, a moment, a counter."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
+from shardsim.dtypes import Array
+from shardsim.graph.ir import Spec
+from shardsim.layout.layout import Region
+
+# Makes any box of a tensor without the rest, so that a rank creates only its own slice.
+Initial: TypeAlias = Callable[[Region], Array]
+
+
+class Home(Protocol):
+    def fetch(self, state: "State") -> Array: ...
+
+
+class State:
+    """Its value is in one of three places: not made yet, on the host, or on a plan's devices."""
+
+    def __init__(self, spec: Spec, content: Array | Initial, name: str = "") -> None:
+        self.spec = spec
+        self.name = name
+        self.content: Array | Initial | None = content
+        self.home: Home | None = None
+        self.version = 0  # tells devices whether their copy is current
+        self.may_scatter = True  # whether ZeRO may cut it further
+
+    def read(self) -> Array:
+        if self.content is None:
+            assert self.home is not None
+            self.content = self.home.fetch(self)
+        elif callable(self.content):
+            self.content = self.content(Region.all_of(self.spec.shape))
+        return self.content
+
+    def write(self, content: Array | Initial) -> None:
+        self.content, self.home = content, None
+        self.version += 1
+
+    def updated_at(self, home: Home) -> None:
+        self.content, self.home = None, home
+        self.version += 1

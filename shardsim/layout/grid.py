@@ -1,0 +1,74 @@
+"""A device grid with named axes, which users know as `ms.Layout`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from shardsim.errors import ArgumentError, ArgumentTypeError
+from shardsim.layout import axes as ax
+from shardsim.layout.axes import Axes
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Ranks fill `device_matrix` row-major. Calling the grid places a tensor on it.
+
+    `grid(("a", "b"), "None", "c")` cuts dimension 0 over a, then b, and dimension 2 over c.
+    """
+
+    device_matrix: tuple[int, ...]
+    alias_name: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        sizes, names = self.device_matrix, self.alias_name
+        if not (_is_tuple_of(sizes, int) and _is_tuple_of(names, str)):
+            raise ArgumentTypeError(
+                f"A Layout takes a tuple of sizes and a tuple of names, as in "
+                f"Layout((2, 4), ('dp', 'mp')), not {sizes!r} and {names!r}."
+            )
+        if len(sizes) != len(names) or min(sizes, default=0) < 1:
+            raise ArgumentError(
+                f"A Layout needs one positive size per name, not {sizes} for {names}."
+            )
+        if len(set(names)) < len(names) or {"None", ""} & set(names):
+            raise ArgumentError(
+                f"A Layout's names must differ and not be 'None' or empty: {names}."
+            )
+
+    @property
+    def devices(self) -> int:
+        return prod(self.device_matrix)
+
+    def __call__(self, *dims: str | Sequence[str] | None) -> "Placement":
+        listed = [dim if isinstance(dim, tuple | list) else (dim,) for dim in dims]
+        names = tuple(tuple(n for n in dim if n not in ("None", None)) for dim in listed)
+        used = [name for dim in names for name in dim]
+        for name in used:
+            if name not in self.alias_name:
+                raise ArgumentError(f"The Layout has no axis {name!r}; it has {self.alias_name}.")
+            if used.count(name) > 1:
+                raise ArgumentError(f"The axis {name!r} can cut only once, but {dims} repeats it.")
+        return Placement(self, names)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Per dimension of a tensor, the grid's axes that cut it, the most major first."""
+
+    grid: Grid
+    names: tuple[tuple[str, ...], ...]
+
+    def axes(self, repeats: int = 1) -> tuple[Axes, ...]:
+        """On the flat rank, with `repeats` neighbouring ranks at each point of the grid."""
+        by_name = dict(
+            zip(self.grid.alias_name, ax.grid((*self.grid.device_matrix, repeats)), strict=False)
+        )
+        return tuple(ax.merged(by_name[name] for name in dim) for dim in self.names)
+
+    def __repr__(self) -> str:
+        dims = (repr(dim if len(dim) > 1 else dim[0] if dim else "None") for dim in self.names)
+        return f"Layout({self.grid.device_matrix}, {self.grid.alias_name})({', '.join(dims)})"
+
+
+def _is_tuple_of(items: object, kind: type) -> bool:
+    return isinstance(items, tuple) and all(type(item) is kind for item in items)

@@ -1,0 +1,218 @@
+"""The layout of one tensor: an immutable value, valid and in its one spelling once built."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from shardsim.layout import axes as ax
+from shardsim.layout.axes import Axes
+
+Shape: TypeAlias = tuple[int, ...]
+Reduction: TypeAlias = Literal["sum", "max", "min", "prod"]
+
+
+class Region(NamedTuple):
+    """The box `[start, stop)` of a tensor whose global shape is `whole`."""
+
+    start: Shape
+    stop: Shape
+    whole: Shape
+
+    @staticmethod
+    def all_of(shape: Shape) -> "Region":
+        return Region((0,) * len(shape), shape, shape)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(stop - start for start, stop in zip(self.start, self.stop, strict=True))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.start, self.stop))
+
+    def within(self, outer: "Region") -> tuple[slice, ...]:
+        """Where this box lies in an array that holds `outer`."""
+        edges = zip(self.start, self.stop, outer.start, strict=True)
+        return tuple(slice(start - base, stop - base) for start, stop, base in edges)
+
+    def overlap(self, other: "Region") -> "Region":
+        start = tuple(map(max, self.start, other.start))
+        return Region(start, tuple(map(max, start, map(min, self.stop, other.stop))), self.whole)
+
+
+class Window(NamedTuple):
+    """Ties a dimension to another of `units` positions, as a convolution's input to its output.
+
+    Position u needs the elements e with `low <= e * divisor - u * step <= high`.
+    """
+
+    units: int
+    step: int = 1
+    low: int = 0
+    high: int = 0
+    divisor: int = 1
+
+    def transposed(self, size: int) -> "Window":
+        """The same tie seen from the other side, this dimension having `size` elements."""
+        return Window(size, self.divisor, -self.high, -self.low, self.step)
+
+
+class Cut(NamedTuple):
+    """How one dimension is divided: shard i of k covers `[n*i//k, n*(i+1)//k)`, in granules.
+
+    Those boundaries nest when a cut is refined. With a window, they divide the window's
+    positions, and a shard holds what its positions need, so that shards may overlap.
+    """
+
+    axes: Axes = ()
+    granule: int = 1
+    window: Window | None = None
+
+    @property
+    def ways(self) -> int:
+        return ax.ways(self.axes)
+
+    def granules(self, size: int) -> int:
+        return (self.window.units if self.window else size) // self.granule
+
+    def bounds(self, size: int, shard: Any) -> tuple[Any, Any]:
+        """Start and stop of one shard, or of an array of shards."""
+        count, ways = self.granules(size), self.ways
+        start = count * shard // ways * self.granule
+        stop = count * (shard + 1) // ways * self.granule
+        if self.window is None:
+            return start, stop
+        _, step, low, high, divisor = self.window
+        first = np.clip(-((-start * step - low) // divisor), 0, size)
+        last = np.clip(((stop - 1) * step + high) // divisor + 1, first, size)
+        return first, np.where(stop > start, last, first)
+
+    def largest(self, size: int) -> int:
+        """The length of the longest shard."""
+        if self.window is None:
+            return -(-self.granules(size) // self.ways) * self.granule
+        start, stop = self.bounds(size, np.arange(self.ways))
+        return int((stop - start).max())
+
+
+WHOLE = Cut()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks `0..devices-1` of a stage each hold a box; any further ranks hold nothing.
+
+    Ranks that differ along `pending` hold parts that `reduction` has yet to combine. Ranks that
+    differ along no axis of the layout are replicas.
+    """
+
+    shape: Shape
+    cuts: tuple[Cut, ...]
+    devices: int
+    pending: Axes = ()
+    reduction: Reduction = "sum"
+
+    def __post_init__(self) -> None:
+        cuts = tuple(_canonical(*pair) for pair in zip(self.cuts, self.shape, strict=True))
+        object.__setattr__(self, "cuts", cuts)
+        object.__setattr__(self, "pending", ax.unordered(self.pending))
+        if not self.pending:
+            object.__setattr__(self, "reduction", "sum")
+        axes = self.axes
+        assert all(ax.independent(axis, axes[:i]) for i, axis in enumerate(axes)), self
+        assert all(self.devices % axis.span == 0 for axis in ax.in_space(axes)), self
+
+    @staticmethod
+    def whole(shape: Shape, devices: int) -> "Layout":
+        return Layout(shape, (WHOLE,) * len(shape), devices)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.cuts, self.devices, self.pending))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def cut_axes(self) -> Axes:
+        return tuple(axis for cut in self.cuts for axis in cut.axes)
+
+    @property
+    def axes(self) -> Axes:
+        return self.cut_axes + self.pending
+
+    @property
+    def tiles(self) -> Shape:
+        """The number of cuts across devices in each dimension."""
+        return tuple(ax.ways(ax.in_space(cut.axes)) for cut in self.cuts)
+
+    @cached_property
+    def micro_batches(self) -> int:
+        """In how many micro-batches the tensor differs."""
+        return ax.ways(ax.in_time(self.axes))
+
+    @cached_property
+    def shard_shape(self) -> Shape:
+        """The shape of the largest shard."""
+        return tuple(cut.largest(size) for cut, size in zip(self.cuts, self.shape, strict=True))
+
+    @cached_property
+    def shard_size(self) -> int:
+        return prod(self.shard_shape)
+
+    @cached_property
+    def settled(self) -> "Layout":
+        """This layout with its reduction finished."""
+        return replace(self, pending=()) if self.pending else self
+
+    @cached_property
+    def stored(self) -> "Layout":
+        """The nearest layout that a tensor can rest in: no halo, no time, nothing pending."""
+        cuts = (Cut(ax.in_space(cut.axes), 1 if cut.window else cut.granule) for cut in self.cuts)
+        return Layout(self.shape, tuple(cuts), self.devices)
+
+    def with_pending(self, axes: Iterable[ax.Axis]) -> "Layout":
+        return replace(self, pending=tuple(axes))
+
+    def with_cut(self, dim: int, cut: Cut) -> "Layout":
+        """This layout with another cut in one dimension. Pending axes that it uses are reduced."""
+        cuts = (*self.cuts[:dim], cut, *self.cuts[dim + 1 :])
+        return replace(self, cuts=cuts, pending=ax.without(self.pending, cut.axes))
+
+    def holds(self, rank: int) -> bool:
+        return rank % ax.TIME < self.devices
+
+    def region(self, rank: int) -> Region:
+        """The box of a (virtual) rank."""
+        bounds = [
+            cut.bounds(size, ax.index(cut.axes, rank))
+            for cut, size in zip(self.cuts, self.shape, strict=True)
+        ]
+        start, stop = (tuple(int(edges[side]) for edges in bounds) for side in (0, 1))
+        return Region(start, stop, self.shape)
+
+    def __str__(self) -> str:
+        """As in `[64/2@4, 32] sum 4@1`: the rows are cut by the axis of size 2 and stride 4."""
+        dims = ", ".join(
+            "/".join([str(size), *map(repr, cut.axes)]) + ("+halo" if cut.window else "")
+            for cut, size in zip(self.cuts, self.shape, strict=True)
+        )
+        pending = f" {self.reduction} {' '.join(map(repr, self.pending))}" if self.pending else ""
+        return f"[{dims}]{pending}"
+
+
+def _canonical(cut: Cut, size: int) -> Cut:
+    axes = ax.merged(cut.axes)
+    if not axes:
+        return WHOLE
+    window = None if cut.window == Window(size) else cut.window
+    is_even = cut.granules(size) % ax.ways(axes) == 0
+    return Cut(axes, 1 if is_even else cut.granule, window)

@@ -1,0 +1,193 @@
+"""The base of every model."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, Self
+
+import numpy as np
+
+from shardsim.api import implicit
+from shardsim.common.parameter import DEFAULT_NAME, Parameter, ParameterTuple
+from shardsim.common.tensor import Tensor
+from shardsim.common.tree import map_tensors
+from shardsim.dtypes import DType, is_float
+from shardsim.errors import ArgumentError, ArgumentTypeError
+from shardsim.graph import trace
+from shardsim.graph.ir import join
+from shardsim.graph.repeat import repeatable
+
+
+class Cell:
+    """Subclasses hold parameters, primitives and other cells, and define `construct`.
+
+    Outside a parallel mode a call simply runs `construct`. Within one, the outermost call is
+    planned, and runs on the emulated devices.
+    """
+
+    training = False
+    _auto_prefix = True
+    _float_type: DType | None = None
+    _is_block = False  # a member of a container, and so perhaps one of many alike
+    _recompute = False
+    _stage: int | None = None
+
+    def __init__(self, auto_prefix: bool = True, flags: dict[str, Any] | None = None) -> None:
+        self._auto_prefix = auto_prefix
+        self.add_flags(**flags or {})
+
+    def construct(self, *inputs: Any, **keywords: Any) -> Any:
+        raise ArgumentTypeError(f"{type(self).__name__} must define construct().")
+
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        current = trace.current()
+        if current is None and implicit.is_parallel():
+            return implicit.call(self, inputs, keywords)
+        inputs = tuple(Tensor(x) if isinstance(x, np.ndarray) else x for x in inputs)
+        if current is None:
+            return self._construct(inputs, keywords)
+        outer = current.scope
+        with (
+            trace.scope(
+                path=self._path(current),
+                owner=self,
+                stage=outer.stage if self._stage is None else self._stage,
+                recompute=outer.recompute or (object() if self._recompute else None),
+            ),
+            repeatable() if self._is_block else nullcontext(),
+        ):
+            return self._construct(inputs, keywords)
+
+    def _construct(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if (dtype := self._float_type) is None:
+            return self.construct(*inputs, **keywords)
+
+        def cast(x: Any) -> Any:
+            return Tensor(x, dtype) if is_float(x.dtype) else x
+
+        own = dict(self._members(Parameter))
+        vars(self).update({name: cast(parameter) for name, parameter in own.items()})
+        try:
+            return self.construct(*map_tensors(cast, inputs), **keywords)
+        finally:
+            vars(self).update(own)
+
+    def _path(self, current: trace.Trace) -> str:
+        """This cell's place in the model. A wrapper without `auto_prefix` adds nothing to it."""
+
+        def register(cell: Cell, path: str) -> None:
+            if id(cell) not in current.paths:
+                current.paths[id(cell)] = path, cell
+                for name, child in cell._members(Cell):
+                    register(child, join(path, name) if cell._auto_prefix else path)
+
+        is_root = current.scope.owner is None
+        register(self, "" if is_root else join(current.scope.path, type(self).__name__.lower()))
+        return current.paths[id(self)][0]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = vars(self).get(name)
+        if isinstance(held, Parameter) and type(value) is Tensor:
+            held.set_data(value)
+            return
+        if isinstance(value, Parameter) and value.name == DEFAULT_NAME:
+            value.name = name
+        elif isinstance(value, Cell) and self._auto_prefix:
+            value.update_parameters_name(f"{name}.")
+        super().__setattr__(name, value)
+
+    def _members(self, kind: type) -> Iterator[tuple[str, Any]]:
+        return ((name, held) for name, held in vars(self).items() if isinstance(held, kind))
+
+    def name_cells(self) -> dict[str, "Cell"]:
+        return dict(self._members(Cell))
+
+    def cells(self) -> list["Cell"]:
+        return list(self.name_cells().values())
+
+    def cells_and_names(self, name_prefix: str = "") -> Iterator[tuple[str, "Cell"]]:
+        """This cell and all below it, each once."""
+        seen, waiting = set(), [(name_prefix, self)]
+        while waiting:
+            path, cell = waiting.pop()
+            if id(cell) not in seen:
+                seen.add(id(cell))
+                yield path, cell
+                waiting += reversed([(join(path, name), c) for name, c in cell._members(Cell)])
+
+    def insert_child_to_cell(self, child_name: str, child_cell: "Cell") -> None:
+        setattr(self, child_name, child_cell)
+
+    def insert_param_to_cell(self, param_name: str, param: Parameter) -> None:
+        setattr(self, param_name, param)
+
+    def parameters_and_names(
+        self, name_prefix: str = "", expand: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once, under its attribute's path, or for a tuple's member its own name."""
+        cells = list(self.cells_and_names(name_prefix)) if expand else [(name_prefix, self)]
+        found: dict[int, tuple[str, Parameter]] = {}
+        for path, cell in cells:
+            for name, parameter in cell._members(Parameter):
+                found.setdefault(id(parameter), (join(path, name), parameter))
+        for _, cell in cells:
+            for _, members in cell._members(ParameterTuple):
+                for parameter in members:
+                    found.setdefault(id(parameter), (parameter.name, parameter))
+        return iter(found.values())
+
+    def get_parameters(self, expand: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.parameters_and_names(expand=expand))
+
+    def trainable_params(self, recurse: bool = True) -> list[Parameter]:
+        return [p for p in self.get_parameters(recurse) if p.requires_grad]
+
+    def untrainable_params(self, recurse: bool = True) -> list[Parameter]:
+        return [p for p in self.get_parameters(recurse) if not p.requires_grad]
+
+    def parameters_dict(self, recurse: bool = True) -> dict[str, Parameter]:
+        return {parameter.name: parameter for parameter in self.get_parameters(recurse)}
+
+    def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
+        for name, parameter in self.parameters_and_names(expand=recurse):
+            parameter.name = prefix + name
+
+    def set_train(self, mode: bool = True) -> Self:
+        return self.add_flags_recursive(training=mode)
+
+    def add_flags(self, **flags: Any) -> Self:
+        vars(self).update(flags)
+        return self
+
+    def add_flags_recursive(self, **flags: Any) -> Self:
+        for _, cell in self.cells_and_names():
+            cell.add_flags(**flags)
+        return self
+
+    def to_float(self, dst_type: DType) -> Self:
+        """Compute in this type, here and below. Parameters keep theirs, and are cast when used."""
+        if not is_float(np.dtype(dst_type)):
+            raise ArgumentError(f"to_float takes a floating-point type, not {dst_type}.")
+        return self.add_flags_recursive(_float_type=np.dtype(dst_type))
+
+    def recompute(self, mode: bool = True) -> Self:
+        """Keep only this cell's inputs for the backward pass, which then repeats its forward."""
+        self._recompute = mode
+        return self
+
+    @property
+    def pipeline_stage(self) -> int | None:
+        return self._stage
+
+    @pipeline_stage.setter
+    def pipeline_stage(self, stage: int) -> None:
+        if type(stage) is not int:
+            raise ArgumentTypeError(f"pipeline_stage must be an int, not {stage!r}.")
+        if stage < 0:
+            raise ArgumentError(f"pipeline_stage counts from 0, so it cannot be {stage}.")
+        self._stage = stage
+
+    def __repr__(self) -> str:
+        children = [
+            f"({name}): {cell!r}".replace("\n", "\n  ") for name, cell in self._members(Cell)
+        ]
+        return f"{type(self).__name__}<" + "".join(f"\n  {child}" for child in children) + ">"

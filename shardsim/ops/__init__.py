@@ -1,0 +1,1 @@
+"""Primitives and functions, as MindSpore users write them."""

@@ -1,0 +1,102 @@
+"""Gradients of cells and functions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardsim.common.parameter import Parameter
+from shardsim.common.tensor import Tensor
+from shardsim.common.tree import map_tensors, tensors_in, with_tensors
+from shardsim.errors import ArgumentError, ShapeError
+from shardsim.graph import trace
+from shardsim.graph.autodiff import gradients
+from shardsim.graph.ir import Value
+from shardsim.graph.source import user_line
+from shardsim.primitives.basic import Identity
+from shardsim.primitives.reshape import BroadcastTo
+
+
+def differentiate(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    positions: Sequence[int],
+    weights: Sequence[Parameter],
+    *,
+    sens: Any = None,
+    has_aux: bool = False,
+) -> tuple[Any, tuple[Any, ...], tuple[Tensor, ...]]:
+    """The function's result, and its gradients by the arguments at `positions` and by `weights`.
+
+    `sens` holds the results' cotangents, by default ones. With `has_aux` only the first counts.
+    """
+    tape = trace.current() or trace.Trace(eager=True)
+    with trace.tracing(tape):
+        # Values of their own, so that other uses of the same tensor do not count.
+        own = {i: map_tensors(lambda x: Tensor(Identity()(x)), arguments[i]) for i in positions}
+        inputs = tuple(own[i] for i in positions)
+        wrt = [trace.as_value(x) for x in (*tensors_in(inputs), *weights)]
+        start = len(tape.nodes)
+        result = function(*(own.get(i, argument) for i, argument in enumerate(arguments)))
+        outputs = [trace.as_value(y) for y in tensors_in(result[0] if has_aux else result)]
+        if callable(sens):
+            sens = sens(result)
+        seeds = list(zip(outputs, _cotangents(sens, outputs), strict=True))
+        grads = [Tensor(grad) for grad in gradients(tape, start, seeds, wrt)]
+    return result, with_tensors(inputs, grads), tuple(grads[len(grads) - len(weights) :])
+
+
+def _cotangents(sens: Any, outputs: list[Value]) -> list[Value | None]:
+    if sens is None:
+        return [None] * len(outputs)
+    given = [trace.as_value(x) for x in (sens if isinstance(sens, tuple | list) else [sens])]
+    if len(given) != len(outputs):
+        raise ArgumentError(
+            f"{user_line()}: the network has {len(outputs)} output(s), but sens has {len(given)}."
+        )
+    for dy, y in zip(given, outputs, strict=True):
+        if dy.shape != y.shape and dy.size != 1:
+            raise SensError(
+                f"{user_line()}: sens has shape {dy.shape}, but the output has {y.shape}. Give it "
+                "that shape, or make it a single number."
+            )
+    with trace.scope(phase="backward"):
+        return [
+            (dy if dy.shape == y.shape else BroadcastTo(y.shape)(dy.reshape(()))).astype(y.dtype)
+            for dy, y in zip(given, outputs, strict=True)
+        ]
+
+
+class SensError(ShapeError, RuntimeError):
+    """MindSpore finds this fault when it compiles."""
+
+
+class GradOperation:
+    """`GradOperation()(net)(*inputs)` is the gradient by the first input.
+
+    `get_all` gives it for all inputs, `get_by_list` for the weights passed beside `net`, and both
+    the pair of these. With `sens_param`, the last argument is the output's cotangent.
+    """
+
+    def __init__(
+        self, get_all: bool = False, get_by_list: bool = False, sens_param: bool = False
+    ) -> None:
+        self.get_all, self.get_by_list, self.sens_param = get_all, get_by_list, sens_param
+
+    def __call__(
+        self, fn: Callable[..., Any], weights: Sequence[Parameter] | None = None
+    ) -> Callable[..., Any]:
+        if self.get_by_list and weights is None:
+            raise ArgumentError(
+                f"{user_line()}: get_by_list needs the weights: grad(net, weights)."
+            )
+        listed = list(weights or ()) if self.get_by_list else []
+
+        def gradient(*arguments: Any) -> Any:
+            inputs, sens = (arguments[:-1], arguments[-1]) if self.sens_param else (arguments, None)
+            tensors = [i for i, x in enumerate(inputs) if tensors_in(x)]
+            positions = tensors if self.get_all else [] if self.get_by_list else tensors[:1]
+            _, by_input, by_weight = differentiate(fn, inputs, positions, listed, sens=sens)
+            if self.get_by_list:
+                return (by_input, by_weight) if self.get_all else by_weight
+            return by_input if self.get_all or not by_input else by_input[0]
+
+        return gradient

@@ -1,0 +1,78 @@
+"""The user's handle on an op: it carries a strategy and takes and returns tensors."""
+
+from numbers import Integral
+from typing import Any, Self
+
+from shardsim.common.tensor import wrap
+from shardsim.errors import ArgumentTypeError
+from shardsim.graph import trace
+from shardsim.graph.ir import Strategy
+from shardsim.graph.op import Op
+from shardsim.graph.source import user_line
+from shardsim.layout.grid import Placement
+
+
+class Primitive:
+    """`Primitive(op)` makes any `Op` usable in a cell. The built-in primitives subclass this."""
+
+    _strategy: Strategy | None = None
+
+    def __init__(self, op: Op) -> None:
+        self._op = op
+
+    @property
+    def name(self) -> str:
+        return self._op.name if type(self) is Primitive else type(self).__name__
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return vars(self).setdefault("_attrs", {})
+
+    def add_prim_attr(self, name: str, value: Any) -> Self:
+        self.attrs[name] = value
+        return self
+
+    def shard(self, in_strategy: Any = None, out_strategy: Any = None) -> Self:
+        """Fix how the op is cut: per input, a tuple with each dimension's cuts, or a layout."""
+        self._strategy = strategy_of(in_strategy, out_strategy)
+        return self
+
+    set_strategy = shard
+
+    def __call__(self, *operands: Any, **_: Any) -> Any:
+        return self._apply(self._op, *operands)
+
+    def _apply(self, op: Op, *operands: Any) -> Any:
+        """Apply the op that this primitive's name and strategy belong to."""
+        result = trace.apply(op, *operands, name=self._label(), strategy=self._strategy, owner=self)
+        return wrap(result)
+
+    def _label(self) -> str:
+        """The attribute under which the running cell holds this primitive, else its own name."""
+        current = trace.current()
+        attributes = getattr(current and current.scope.owner, "__dict__", {})
+        return next((key for key, held in attributes.items() if held is self), self.name.lower())
+
+    def __repr__(self) -> str:
+        return f"Prim[{self.name}]"
+
+
+def strategy_of(inputs: Any, outputs: Any = None) -> Strategy | None:
+    if inputs is None and outputs is None:
+        return None
+    return Strategy(_checked(inputs), outputs and _checked(outputs), "user", user_line())
+
+
+def _checked(strategy: Any) -> tuple[Any, ...]:
+    def is_cuts(entry: Any) -> bool:
+        return isinstance(entry, tuple) and all(isinstance(cut, Integral) for cut in entry)
+
+    if isinstance(strategy, tuple):
+        if all(map(is_cuts, strategy)):
+            return tuple(tuple(map(int, entry)) for entry in strategy)
+        if all(isinstance(entry, Placement) or entry == () for entry in strategy):
+            return strategy
+    raise ArgumentTypeError(
+        f"{user_line()}: a strategy is a tuple that holds, for each input, a tuple of integers or "
+        f"a layout, as in ((2, 4), (4, 1)) or ((8, 1),). Got {strategy!r}."
+    )
