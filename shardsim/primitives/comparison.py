@@ -44,6 +44,43 @@ class IsFinite(Predicate):
         return np.isfinite(x)
 
 
+class IsNan(Predicate):
+    def kernel(self, x: Array) -> Array:
+        return np.isnan(x)
+
+
+class IsInf(Predicate):
+    def kernel(self, x: Array) -> Array:
+        return np.isinf(x)
+
+
+class ApproximateEqual(Predicate):
+    tolerance: float = 1e-5
+
+    def kernel(self, x: Array, y: Array) -> Array:
+        return np.abs(x - y) < self.tolerance
+
+
+class LogicalNot(Predicate):
+    def kernel(self, x: Array) -> Array:
+        return np.logical_not(x)
+
+
+class LogicalAnd(Predicate):
+    def kernel(self, x: Array, y: Array) -> Array:
+        return np.logical_and(x, y)
+
+
+class LogicalOr(Predicate):
+    def kernel(self, x: Array, y: Array) -> Array:
+        return np.logical_or(x, y)
+
+
+class LogicalXor(Predicate):
+    def kernel(self, x: Array, y: Array) -> Array:
+        return np.logical_xor(x, y)
+
+
 class Select(Elementwise):
     def result_type(self, *dtypes: DType) -> DType:
         return promote(*dtypes[1:])

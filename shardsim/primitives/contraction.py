@@ -53,6 +53,10 @@ class MatMul(Op):
         return 2 * outputs[0].size * inputs[0].shape[-2 if self.transpose_a else -1]
 
 
+class BatchMatMul(MatMul):
+    pass
+
+
 class SumOfOuter(Op):
     """The gradient of a matrix that a stack of rows was multiplied by, without the stack."""
 

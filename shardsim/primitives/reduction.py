@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from shardsim.dtypes import Array, bool_, float32, int32, is_float, promote
 from shardsim.errors import ShapeError
@@ -10,6 +10,7 @@ from shardsim.graph.factors import Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
 from shardsim.layout.layout import Reduction, Shape
+from shardsim.primitives.comparison import Equal, Select
 from shardsim.primitives.reshape import BroadcastTo
 
 
@@ -29,6 +30,10 @@ class Reduce(Op, abstract=True):
         output = dims if self.keep_dims else [d for d in dims if d is not None]
         return Rule(([range(x.ndim)], [output]), reduced=self.axes, reduction=self.reduction)
 
+    def aligned(self, result: Value, x: Value) -> Value:
+        """A result or its gradient, shaped to broadcast against the operand."""
+        return result.reshape(self.with_ones(x.shape))
+
     def with_ones(self, shape: Shape) -> Shape:
         return tuple(1 if d in self.axes else size for d, size in enumerate(shape))
 
@@ -41,7 +46,7 @@ class ReduceSum(Reduce):
         return x.sum(self.axes, keepdims=self.keep_dims)
 
     def vjp(self, grad: Value, out: Value, x: Value) -> Value:
-        return BroadcastTo(x.shape)(grad.reshape(self.with_ones(x.shape)))
+        return BroadcastTo(x.shape)(self.aligned(grad, x))
 
     def linear(self, x: Spec) -> Sequence[Sequence[int]]:
         return [[0]]
@@ -57,7 +62,7 @@ class ReduceMean(Reduce):
         share = (grad.astype(promote(grad.dtype, float32)) / self._count(x.shape)).astype(
             grad.dtype
         )
-        return BroadcastTo(x.shape)(share.reshape(self.with_ones(x.shape)))
+        return BroadcastTo(x.shape)(self.aligned(share, x))
 
     def infer(self, x: Spec) -> Spec:
         return Spec(super().infer(x).shape, x.dtype if is_float(x.dtype) else float32)
@@ -67,3 +72,61 @@ class ReduceMean(Reduce):
 
     def _count(self, shape: Shape) -> int:
         return prod(shape[d] for d in self.axes)
+
+
+class ReduceMax(Reduce):
+    """Ties share the gradient evenly."""
+
+    reduction = "max"
+
+    def infer(self, x: Spec) -> Spec:
+        result = super().infer(x)
+        if any(x.shape[d] == 0 for d in self.axes):
+            raise ShapeError(f"an empty dimension has no {self.reduction}.")
+        return result
+
+    def kernel(self, x: Array) -> Array:
+        return x.max(self.axes, keepdims=self.keep_dims)
+
+    def vjp(self, grad: Value, out: Value, x: Value) -> Value:
+        hits = Equal()(x, self.aligned(out, x))
+        return self.aligned(grad, x) / hits.sum(self.axes, keep_dims=True) * hits
+
+
+class ReduceMin(ReduceMax):
+    reduction = "min"
+
+    def kernel(self, x: Array) -> Array:
+        return x.min(self.axes, keepdims=self.keep_dims)
+
+
+class ReduceProd(Reduce):
+    reduction = "prod"
+
+    def kernel(self, x: Array) -> Array:
+        return x.prod(self.axes, keepdims=self.keep_dims)
+
+    def vjp(self, grad: Value, out: Value, x: Value) -> Value:
+        # The product of the others, without dividing by a zero.
+        is_zero = Equal()(x, 0)
+        safe = Select()(is_zero, 1, x)
+        others = ReduceProd(self.axes, True)(safe) / safe
+        has_no_other_zero = Equal()(is_zero.sum(self.axes, keep_dims=True), is_zero)
+        return self.aligned(grad, x) * Select()(has_no_other_zero, others, 0)
+
+
+class ReduceAny(Reduce):
+    reduction = "max"
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(super().infer(x).shape, bool_)
+
+    def kernel(self, x: Array) -> Any:
+        return x.any(self.axes, keepdims=self.keep_dims)
+
+
+class ReduceAll(ReduceAny):
+    reduction = "min"
+
+    def kernel(self, x: Array) -> Any:
+        return x.all(self.axes, keepdims=self.keep_dims)

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsim.dtypes import Array
 from shardsim.errors import ShapeError
-from shardsim.graph.factors import Name, Rule
+from shardsim.graph.factors import Dims, Factors, Name, Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
 from shardsim.layout.layout import Shape
@@ -107,3 +107,78 @@ class BroadcastTo(Rearrangement):
 
     def vjp(self, grad: Value, out: Value, x: Value) -> Value:
         return grad
+
+
+class ExpandDims(Rearrangement):
+    axis: int
+    is_free = True
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec((*x.shape[: self.axis], 1, *x.shape[self.axis :]), x.dtype)
+
+    def factors(self, x: Spec) -> Rule:
+        return Rule(([range(x.ndim)], [[*range(self.axis), None, *range(self.axis, x.ndim)]]))
+
+    def kernel(self, x: Array) -> Array:
+        return np.expand_dims(x, self.axis)
+
+    def vjp(self, grad: Value, out: Value, x: Value) -> Value:
+        return Squeeze((self.axis,))(grad)
+
+
+class Squeeze(Rearrangement):
+    axes: tuple[int, ...]
+    is_free = True
+
+    def infer(self, x: Spec) -> Spec:
+        if any(x.shape[d] != 1 for d in self.axes):
+            raise ShapeError(f"only dimensions of size 1 can be dropped, not all of {self.axes}.")
+        return Spec(tuple(size for d, size in enumerate(x.shape) if d not in self.axes), x.dtype)
+
+    def factors(self, x: Spec) -> Rule:
+        kept = [d for d in range(x.ndim) if d not in self.axes]
+        return Rule(([range(x.ndim)], [kept]), reduced=self.axes)
+
+    def kernel(self, x: Array) -> Array:
+        return x.squeeze(self.axes)
+
+    def vjp(self, grad: Value, out: Value, x: Value) -> Value:
+        return grad.reshape(x.shape)
+
+
+class Tile(Rearrangement):
+    """There is a multiple per dimension of the result. A strategy describes the result."""
+
+    multiples: tuple[int, ...]
+
+    def infer(self, x: Spec) -> Spec:
+        if len(self.multiples) < x.ndim or any(count < 1 for count in self.multiples):
+            raise ShapeError(f"{self.multiples} must hold a positive multiple for each dimension.")
+        return Spec(tuple(count * size for count, size in self._pairs(x.shape)), x.dtype)
+
+    def factors(self, x: Spec) -> Rule:
+        output: list[list[Name]] = []
+        own: list[Name] = []
+        sizes: dict[Name, int] = {}
+        for d, (count, size) in enumerate(self._pairs(x.shape)):
+            copies: dict[Name, int] = {("copy", d): count} if count > 1 else {}
+            parts = copies if copies and size == 1 else copies | {d: size}
+            output.append(list(parts))
+            own.append(d if d in parts else None)
+            sizes |= parts
+        return Rule(([own[len(own) - x.ndim :]], [output]), sizes=sizes, order=list(sizes))
+
+    def kernel(self, x: Array, *, at: Shard) -> Array:
+        sizes = zip(at.outputs[0].shape, self._pairs(x.shape), strict=True)
+        return np.tile(x, [total // max(size, 1) for total, (_, size) in sizes])
+
+    def vjp(self, grad: Value, out: Value, x: Value) -> Value:
+        apart = grad.reshape(sum(self._pairs(x.shape), ()))
+        return apart.sum(tuple(range(0, apart.ndim, 2))).reshape(x.shape)
+
+    def strategy_dims(self, factors: Factors) -> Sequence[Dims]:
+        return factors.outputs
+
+    def _pairs(self, shape: Shape) -> list[tuple[int, int]]:
+        padded = (1,) * (len(self.multiples) - len(shape)) + shape
+        return list(zip(self.multiples, padded, strict=True))
