@@ -168,6 +168,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, reader: _Reader) -> Fi
     row = "".join(text.split("\n")[line : line + 1])
     if "\t" in row[: len(row) - len(row.lstrip())]:
         cause = "the line is indented with a tab; use spaces"
+    elif "nesting depth" in cause:  # libyaml reads ahead, and so meets its own limit first
+        cause = f"nested hundreds of levels deep; the limit is {MAX_DEPTH}"
     elif error.context and "alias" in error.context:
         cause = "text that starts with * needs quotes"
     return FileError(f"{reader.place(line)}: not valid YAML or JSON: {cause}.")

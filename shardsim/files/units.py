@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, WithJsonSchema
 
 from shardsim.errors import ArgumentError
 
-_QUANTITY = re.compile(r"\+?((?:[0-9][0-9_]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(\D*)")
+_QUANTITY = re.compile(r"\+?((?:[0-9][0-9_]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)(\D*)")
 _PREFIXES = ("", "k", "m", "g", "t", "p", "e")
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600}
 
@@ -34,7 +34,7 @@ def parse_flops(value: object) -> float:
 def _quantity(value: object, scale_of: Callable[[str], float | None], expected: str) -> float:
     text = str(value).strip()
     if match := _QUANTITY.fullmatch(text):
-        scale = scale_of(match[2].replace(" ", "")) if match[2] else 1
+        scale = scale_of("".join(match[2].split())) if match[2] else 1
         if scale and math.isfinite(amount := float(match[1].replace("_", "")) * scale):
             return amount
     hint = " A comma could mark decimals or thousands: use a point, or nothing." * ("," in text)
