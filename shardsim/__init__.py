@@ -21,6 +21,7 @@ from shardsim.dtypes import (
 from shardsim.errors import ShardsimError
 from shardsim.graph.random import seed_all as set_seed
 from shardsim.layout.grid import Grid as Layout
+from shardsim.ops.grad import grad, value_and_grad
 
 __all__ = [
     "Layout",
@@ -34,6 +35,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "grad",
     "int8",
     "int16",
     "int32",
@@ -45,4 +47,5 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "value_and_grad",
 ]

@@ -17,6 +17,10 @@ class ShapeError(ShardsimError, ValueError):
     """An op was given tensors whose shapes do not fit."""
 
 
+class SubscriptError(ShardsimError, IndexError):
+    """A tensor was indexed with a key that does not fit it."""
+
+
 class TraceError(ShardsimError, RuntimeError):
     """The model does something that a graph cannot record or differentiate."""
 

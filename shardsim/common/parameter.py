@@ -83,6 +83,21 @@ class Parameter(Tensor):
             trace.write(self._state, tensor.__value__().astype(self.dtype))
         return self
 
+    def _assign(self, value: Value) -> None:
+        self.set_data(Tensor(value))
+
+    def __iadd__(self, other: Any) -> "Parameter":
+        return self.set_data(self + other)
+
+    def __isub__(self, other: Any) -> "Parameter":
+        return self.set_data(self - other)
+
+    def __imul__(self, other: Any) -> "Parameter":
+        return self.set_data(self * other)
+
+    def __itruediv__(self, other: Any) -> "Parameter":
+        return self.set_data(self / other)
+
     def set_dtype(self, dtype: DType) -> "Parameter":
         content = self._state.read().astype(dtype)
         self._state.spec = Spec(self.shape, np.dtype(dtype))

@@ -1,28 +1,53 @@
 """The tensor that users hold."""
 
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from shardsim import dtypes
+from shardsim.common.functions import subscript
+from shardsim.common.functions.arguments import dtype_of
+from shardsim.common.methods import Methods, values_in, wrap
 from shardsim.dtypes import Array, DType
-from shardsim.errors import ArgumentTypeError
+from shardsim.errors import ArgumentTypeError, ShapeError
 from shardsim.graph.ir import Spec, Value
+from shardsim.graph.source import user_line
 from shardsim.graph.trace import as_value, constant, data_of
 from shardsim.layout.layout import Shape
 
+__all__ = ["Tensor", "wrap"]
 
-class Tensor:
-    """An array outside a plan, and a shape with a history while a plan is traced."""
 
-    __array_ufunc__ = None  # so that `array + tensor` comes to us
+class Tensor(Methods):
+    """An array outside a plan, and a shape with a history while a plan is traced.
 
-    def __init__(self, input_data: Any = None, dtype: DType | None = None) -> None:
-        if isinstance(input_data, Tensor | Value):
+    `x += y` makes a new tensor, as in a compiled graph. On a Parameter it changes the value.
+    """
+
+    def __init__(
+        self, input_data: Any = None, dtype: Any = None, shape: Any = None, init: Any = None
+    ) -> None:
+        if (shape is None) != (init is None) or (input_data is None) == (init is None):
+            raise ArgumentTypeError(
+                f"{user_line()}: a Tensor takes either its data, or both `shape` and `init`."
+            )
+        dtype = None if dtype is None else dtype_of(dtype)
+        if init is not None:
+            from shardsim.common.initializer import initializer  # which builds on this class
+
+            lazy = initializer(init, shape, dtype_of(dtype, dtypes.float32))
+            self.__class__, self.__dict__ = type(lazy), dict(vars(lazy))
+        elif isinstance(input_data, Tensor | Value):
             value = as_value(input_data)
-            self._value = value if dtype is None else value.astype(np.dtype(dtype))
+            self._value = value if dtype is None else value.astype(dtype)
         else:
             self._value = constant(_array(input_data, dtype))
+
+    @staticmethod
+    def from_numpy(array: Array) -> "Tensor":
+        return Tensor(array)
 
     def __value__(self) -> Value:
         return self._value
@@ -47,20 +72,68 @@ class Tensor:
     def size(self) -> int:
         return self._spec.size
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._spec.nbytes
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return self.size
+
     def asnumpy(self) -> Array:
         return np.array(data_of(self.__value__()))
+
+    numpy = asnumpy
+
+    def tolist(self) -> Any:
+        return self.asnumpy().tolist()
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(
+                f"{user_line()}: a tensor of shape {self.shape} is not one number. Reduce it "
+                "first, for example with any() or all()."
+            )
+        return self.asnumpy().item()
+
+    def _assign(self, value: Value) -> None:
+        # As a plain tensor, since one that was made from `init` would go on handing that out.
+        self.__class__, self._value = Tensor, value
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._assign(subscript.put(*values_in((self, key, value))))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentTypeError(f"{user_line()}: a tensor of no dimensions has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[row] for row in range(len(self)))
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.asnumpy(), dtype)
 
     def __bool__(self) -> bool:
-        return bool(self.asnumpy())
+        return bool(self.item())
 
     def __float__(self) -> float:
-        return float(self.asnumpy().item())
+        return float(self.item())
 
     def __int__(self) -> int:
-        return int(self.asnumpy().item())
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __str__(self) -> str:
         data = self.__value__().data
@@ -70,9 +143,7 @@ class Tensor:
         return f"Tensor(shape={list(self.shape)}, dtype={self.dtype}, value={self})"
 
 
-def wrap(result: Any) -> Any:
-    """An op's result, a value or a tuple of them, as tensors."""
-    return Tensor(result) if isinstance(result, Value) else tuple(map(Tensor, result))
+Methods.plain_type = Tensor
 
 
 def _array(data: Any, dtype: DType | None) -> Array:
@@ -80,7 +151,7 @@ def _array(data: Any, dtype: DType | None) -> Array:
         array = np.array(data, dtype)
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"A Tensor cannot be made of this data: {error}") from None
-    if data is None or not (array.dtype.kind in "biu" or dtypes.is_float(array.dtype)):
+    if not (array.dtype.kind in "biu" or dtypes.is_float(array.dtype)):
         raise ArgumentTypeError(
             f"A Tensor holds numbers, not {type(data).__name__} of {array.dtype}."
         )

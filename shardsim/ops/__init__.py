@@ -1,1 +1,20 @@
 """Primitives and functions, as MindSpore users write them."""
+
+# ruff: noqa: F403
+from shardsim.ops import array_ops, composite, functions, index_ops, math_ops, state_ops
+from shardsim.ops.array_ops import *
+from shardsim.ops.composite import *
+from shardsim.ops.functions import *
+from shardsim.ops.grad import GradOperation, grad, value_and_grad
+from shardsim.ops.index_ops import *
+from shardsim.ops.math_ops import *
+from shardsim.ops.primitive import Primitive
+from shardsim.ops.state_ops import *
+
+__all__ = ["GradOperation", "Primitive", "grad", "value_and_grad"]
+__all__ += array_ops.__all__
+__all__ += composite.__all__
+__all__ += functions.__all__
+__all__ += index_ops.__all__
+__all__ += math_ops.__all__
+__all__ += state_ops.__all__

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from shardsim.common.functions.arguments import integers
 from shardsim.common.parameter import Parameter
 from shardsim.common.tensor import Tensor
 from shardsim.common.tree import map_tensors, tensors_in, with_tensors
@@ -100,3 +101,58 @@ class GradOperation:
             return by_input if self.get_all or not by_input else by_input[0]
 
         return gradient
+
+
+def value_and_grad(
+    fn: Callable[..., Any],
+    grad_position: int | Sequence[int] | None = 0,
+    weights: Parameter | Sequence[Parameter] | None = None,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """A function that gives `fn`'s result and its gradients.
+
+    Those are by the arguments at `grad_position`, by `weights`, or the pair of both. With
+    `has_aux`, only the first of `fn`'s results is differentiated.
+    """
+    if grad_position is None and weights is None:
+        raise ArgumentError(f"{user_line()}: give grad_position, weights or both.")
+    positions = () if grad_position is None else integers(grad_position)
+    listed = [weights] if isinstance(weights, Parameter) else list(weights or ())
+
+    def evaluate(*arguments: Any, **keywords: Any) -> tuple[Any, Any]:
+        if not set(positions) <= set(range(len(arguments))):
+            raise ArgumentError(
+                f"{user_line()}: grad_position is {grad_position}, but there are "
+                f"{len(arguments)} argument(s)."
+            )
+
+        def function(*inputs: Any) -> Any:
+            result = fn(*inputs, **keywords)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) > 1):
+                raise ArgumentError(f"{user_line()}: has_aux needs at least two results.")
+            return result
+
+        result, inputs, own = differentiate(function, arguments, positions, listed, has_aux=has_aux)
+        by_input = inputs[0] if len(inputs) == 1 else inputs
+        by_weight = own[0] if isinstance(weights, Parameter) else own
+        if weights is None:
+            return result, by_input
+        return result, by_weight if grad_position is None else (by_input, by_weight)
+
+    return evaluate
+
+
+def grad(
+    fn: Callable[..., Any],
+    grad_position: int | Sequence[int] | None = 0,
+    weights: Parameter | Sequence[Parameter] | None = None,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """Like `value_and_grad` without the value. With `has_aux`, the other results follow."""
+    both = value_and_grad(fn, grad_position, weights, has_aux)
+
+    def evaluate(*arguments: Any, **keywords: Any) -> Any:
+        result, grads = both(*arguments, **keywords)
+        return (grads, tuple(result[1:])) if has_aux else grads
+
+    return evaluate

@@ -53,11 +53,7 @@ class Cast(Elementwise):
         return [[0]] if widens else []
 
 
-class SumGradients(Elementwise):
-    """The gradient of a value, from those of its uses."""
-
-    follows = True
-
+class AddN(Elementwise):
     def kernel(self, *terms: Array) -> Array:
         return reduce(np.add, terms)
 
@@ -66,6 +62,12 @@ class SumGradients(Elementwise):
 
     def linear(self, *terms: Spec) -> Sequence[Sequence[int]]:
         return [range(len(terms))]
+
+
+class SumGradients(AddN):
+    """The gradient of a value, from those of its uses."""
+
+    follows = True
 
 
 class Fill(Op):
@@ -82,6 +84,19 @@ class Fill(Op):
 
     def kernel(self, *, at: Shard) -> Array:
         return np.full(at.outputs[0].shape, self.number, self.dtype)
+
+
+class ZerosLike(Elementwise):
+    def kernel(self, x: Array) -> Array:
+        return np.zeros_like(x)
+
+    def vjp(self, grad: Value, out: Value, x: Value) -> None:
+        return None
+
+
+class OnesLike(ZerosLike):
+    def kernel(self, x: Array) -> Array:
+        return np.ones_like(x)
 
 
 class Iota(Op):

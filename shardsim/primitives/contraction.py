@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from math import prod
 
+import numpy as np
+
 from shardsim.dtypes import Array, promote
 from shardsim.errors import ShapeError
 from shardsim.graph.factors import Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op
 from shardsim.primitives.elementwise import broadcast
+from shardsim.primitives.reshape import BroadcastTo
 
 
 class MatMul(Op):
@@ -79,3 +82,50 @@ class SumOfOuter(Op):
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> float:
         return 2 * outputs[0].size * prod(inputs[0].shape[:-1])
+
+
+class Einsum(Op):
+    """A letter per dimension of each operand, none twice in one, and those of the result."""
+
+    terms: tuple[str, ...]
+    result: str
+    is_contraction = True
+
+    def infer(self, *operands: Spec) -> Spec:
+        sizes = self._sizes(operands)
+        shape = tuple(sizes[letter] for letter in self.result)
+        return Spec(shape, promote(*(x.dtype for x in operands)))
+
+    def factors(self, *operands: Spec) -> Rule:
+        return Rule((self.terms, [self.result]), reduced=set("".join(self.terms)) - {*self.result})
+
+    def kernel(self, *operands: Array) -> Array:
+        return np.einsum(f"{','.join(self.terms)}->{self.result}", *operands, optimize=True)
+
+    def vjp(self, grad: Value, out: Value, *operands: Value) -> list[Value]:
+        grads = []
+        for i, (term, x) in enumerate(zip(self.terms, operands, strict=True)):
+            terms = (self.result, *self.terms[:i], *self.terms[i + 1 :])
+            shared = "".join(letter for letter in term if letter in "".join(terms))
+            part = Einsum(terms, shared)(grad, *operands[:i], *operands[i + 1 :])
+            sizes = dict(zip(shared, part.shape, strict=True))
+            part = part.reshape(tuple(sizes.get(letter, 1) for letter in term))
+            shape = broadcast(part.shape, x.shape)
+            grads.append(part if shape == part.shape else BroadcastTo(shape)(part))
+        return grads
+
+    def linear(self, *operands: Spec) -> Sequence[Sequence[int]]:
+        return [[i] for i in range(len(operands))]
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> float:
+        return len(inputs) * prod(self._sizes(inputs).values())
+
+    def _sizes(self, operands: Sequence[Spec]) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for term, x in zip(self.terms, operands, strict=True):
+            for letter, size in zip(term, x.shape, strict=True):
+                if sizes.get(letter, 1) == 1:
+                    sizes[letter] = size
+                elif size not in (1, sizes[letter]):
+                    raise ShapeError(f"{letter!r} stands for sizes {sizes[letter]} and {size}.")
+        return sizes

@@ -6,7 +6,7 @@ to a pending reduction. Negative indices count from the end.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,11 +15,15 @@ from shardsim.errors import ArgumentTypeError, ShapeError
 from shardsim.graph.factors import Dims, Factors, Name, Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
-from shardsim.layout.layout import Reduction, Region, Shape
+from shardsim.layout.layout import Region, Shape
 from shardsim.primitives.comparison import Equal, Select
 from shardsim.primitives.slicing import replaced
 
-UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
+Combine: TypeAlias = Literal["sum", "max", "min"]
+# The indices that pick nothing. Any other index outside the table is an error.
+Ignored: TypeAlias = Literal["none", "negative", "outside"]
+
+UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 class Address(NamedTuple):
@@ -42,7 +46,7 @@ class Indexed(Op, abstract=True):
         """The op that reads the places that this one addresses."""
         raise NotImplementedError
 
-    def writer(self, shape: Shape, reduction: Reduction = "sum") -> Op:
+    def writer(self, shape: Shape, combine: Combine = "sum") -> Op:
         """The op that accumulates there."""
         raise NotImplementedError
 
@@ -60,7 +64,8 @@ class AlongAxis(Indexed, abstract=True):
 
     axis: int = 0
     batch_dims: int = 0
-    strict: bool = True  # otherwise an index outside [0, size) picks nothing
+    ignored: Ignored = "none"
+    offset: int = 0  # the index of the table's first slice
 
     def address(self, table: Shape, indices: Shape) -> Address:
         axis, shared = self.axis, self.batch_dims
@@ -79,15 +84,16 @@ class AlongAxis(Indexed, abstract=True):
     def locate(self, indices: Array, table: Region) -> tuple[tuple[Any, ...], Array]:
         axis, shared = self.axis, self.batch_dims
         shape = (*indices.shape[:shared], *(1,) * (axis - shared), *indices.shape[shared:])
-        local, owned = _owned(indices.reshape(shape), table, axis, self.strict)
+        rows = indices.reshape(shape).astype(np.int64) - self.offset
+        local, owned = _owned(rows, table, axis, self.ignored)
         leading = [_line(table.shape[d], d, len(shape)) for d in range(axis)]
         return (*leading, local), owned.reshape(shape + (1,) * (len(table.shape) - axis - 1))
 
     def reader(self) -> Op:
-        return Gather(self.axis, self.batch_dims, self.strict)
+        return Gather(self.axis, self.batch_dims, self.ignored, self.offset)
 
-    def writer(self, shape: Shape, reduction: Reduction = "sum") -> Op:
-        return GatherGrad(shape, reduction, self.axis, self.batch_dims, self.strict)
+    def writer(self, shape: Shape, combine: Combine = "sum") -> Op:
+        return GatherGrad(shape, combine, self.axis, self.batch_dims, self.ignored, self.offset)
 
 
 class ByCoordinates(Indexed, abstract=True):
@@ -109,8 +115,8 @@ class ByCoordinates(Indexed, abstract=True):
     def reader(self) -> Op:
         return GatherNd()
 
-    def writer(self, shape: Shape, reduction: Reduction = "sum") -> Op:
-        return ScatterNd(shape, reduction)
+    def writer(self, shape: Shape, combine: Combine = "sum") -> Op:
+        return GatherNdGrad(shape, combine)
 
 
 class ByElement(Indexed, abstract=True):
@@ -131,8 +137,8 @@ class ByElement(Indexed, abstract=True):
     def reader(self) -> Op:
         return GatherD(self.axis)
 
-    def writer(self, shape: Shape, reduction: Reduction = "sum") -> Op:
-        return GatherDGrad(shape, reduction, self.axis)
+    def writer(self, shape: Shape, combine: Combine = "sum") -> Op:
+        return GatherDGrad(shape, combine, self.axis)
 
 
 class Read(Indexed, abstract=True):
@@ -166,10 +172,10 @@ class Read(Indexed, abstract=True):
 
 
 class Accumulate(Indexed, abstract=True):
-    """A table of `shape` that holds the `reduction` of the updates that each place receives."""
+    """A table of `shape` that combines the updates that each place receives."""
 
     shape: Shape
-    combine: Reduction = "sum"
+    combine: Combine = "sum"
 
     def infer(self, updates: Spec, indices: Spec) -> Spec:
         self.picked_shape(self.shape, indices, updates)
@@ -183,7 +189,7 @@ class Accumulate(Indexed, abstract=True):
 
     def kernel(self, updates: Array, indices: Array, *, at: Shard) -> Array:
         index, owned = self.locate(indices, at.outputs[0])
-        neutral = identity(self.combine, updates.dtype)
+        neutral = _neutral(self.combine, updates.dtype)
         result = np.full(at.outputs[0].shape, neutral)
         UFUNCS[self.combine].at(result, index, np.where(owned, updates, neutral))
         return result
@@ -223,7 +229,7 @@ class GatherNd(ByCoordinates, Read):
     pass
 
 
-class ScatterNd(ByCoordinates, Accumulate):
+class GatherNdGrad(ByCoordinates, Accumulate):
     pass
 
 
@@ -278,20 +284,23 @@ class OneHot(Op):
         return (*dims[:axis], depth, *dims[axis:])
 
 
-def identity(reduction: Reduction, dtype: DType) -> Array:
-    """What leaves every value of `dtype` as it is under the reduction."""
-    if reduction in ("sum", "prod") or dtype.kind == "b":
-        return np.array(reduction in ("prod", "min"), dtype)
+def _neutral(combine: Combine, dtype: DType) -> Array:
+    if combine == "sum" or dtype.kind == "b":
+        return np.array(combine == "min", dtype)
     ends = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
-    return np.array(ends[reduction == "min"], dtype)
+    return np.array(ends[combine == "min"], dtype)
 
 
-def _owned(indices: Array, table: Region, axis: int, strict: bool = True) -> tuple[Array, Array]:
+def _owned(
+    indices: Array, table: Region, axis: int, ignored: Ignored = "none"
+) -> tuple[Array, Array]:
     """The indices counted from the shard's start, and which lie in it. The others become 0."""
     size, indices = table.whole[axis], indices.astype(np.int64)
-    if strict:
-        if (outside := indices[(indices < -size) | (indices >= size)]).size:
-            raise IndexError(f"the index {outside[0]} is outside dimension {axis}, of size {size}.")
+    is_wrong = (indices >= size) | ((indices < -size) & (ignored == "none"))
+    if ignored != "outside" and is_wrong.any():
+        wrong = indices[is_wrong][0]
+        raise IndexError(f"the index {wrong} is outside dimension {axis}, of size {size}.")
+    if ignored == "none":
         indices = np.where(indices < 0, indices + size, indices)
     owned = (indices >= table.start[axis]) & (indices < table.stop[axis])
     return np.where(owned, indices - table.start[axis], 0), np.asarray(owned)
