@@ -41,7 +41,7 @@ class Document(BaseModel):
             if key not in types and cls.model_config.get("extra") == "forbid":
                 raise bad_key(key, f"unknown key. {suggest(key, types)}")
             if value is not None:
-                tidied[key] = _tidied(key, value, types.get(key, Any))
+                tidied[key] = _tidied(key, value, list(_leaves(types.get(key, Any))))
         return tidied
 
 
@@ -153,14 +153,14 @@ def _leaves(annotation: Any) -> Iterator[Any]:
         yield annotation
 
 
-def _tidied(key: str, value: Any, annotation: Any) -> Any:
+def _tidied(key: str, value: Any, leaves: list[Any]) -> Any:
     """Spells choices as the model does, and keeps pydantic from reading `true` as 1."""
-    if isinstance(value, list) and get_origin(annotation) is not dict:
-        return [_tidied(key, item, annotation) for item in value]
-    if isinstance(value, bool) and not {bool, Any} & set(filter(callable, _leaves(annotation))):
+    if isinstance(value, list):
+        return [_tidied(key, item, leaves) for item in value]
+    if isinstance(value, bool) and bool not in leaves and Any not in leaves:
         raise bad_key(key, f"{str(value).lower()} is not a value that this key takes.")
     if isinstance(value, str):
-        choices = (leaf for leaf in _leaves(annotation) if isinstance(leaf, str))
+        choices = (leaf for leaf in leaves if isinstance(leaf, str))
         return next((choice for choice in choices if _folded(choice) == _folded(value)), value)
     return value
 

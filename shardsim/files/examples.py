@@ -179,8 +179,9 @@ def _from_table(table: Table, given: int | str | None, classes: int | None, path
     else:
         hint = suggest(given, table.names) if table.names else f"Count from 0 to {width - 1}."
         raise FileError(f"{path}: data.label_column: there is no column {given!r}. {hint}")
-    if table.worded not in (None, column):
-        raise FileError(f"{path}: one column holds words, and only the labels may.")
+    if table.worded is not None and table.worded != column:
+        name = repr(table.names[table.worded]) if table.names else table.worded + 1
+        raise FileError(f"{path}: column {name} holds words, and only the labels may. Remove it.")
     return _paired(np.delete(table.values, column, axis=1), table.values[:, column], path)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from fnmatch import translate
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, StrictInt
+from pydantic import FailFast, Field, StrictInt
 
 from shardsim.errors import ArgumentError, StrategyError
 from shardsim.files import bundled
@@ -23,7 +23,7 @@ class StrategyFile(Document):
     mesh: dict[str, StrictInt] = Field(
         default={}, description="Axis sizes by name, the most major first. One may be -1: the rest."
     )
-    ops: dict[str, list[list[Any]]] = Field(
+    ops: dict[str, Annotated[list[list[Any]], FailFast()]] = Field(
         description="Per op name or pattern, per input, per dimension: a cut count or mesh axes."
     )
 

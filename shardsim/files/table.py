@@ -32,9 +32,7 @@ class Table:
 def parse_table(text: str, path: Path) -> Table:
     """Title rows, empty rows, empty columns and an unnamed index column are left out."""
     rows = {
-        number: line
-        for number, line in enumerate(text.split("\n"), 1)
-        if line.strip(' \t,;|"\xa0') and not line.startswith(("#", "sep="))
+        number: line for number, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;|"\xa0')
     }
     if not rows:
         raise FileError(f"{path}:1: the file is empty.")
@@ -88,9 +86,17 @@ class _Parser:
             is_data = 2 * len(numbers) >= sum(map(bool, cells)) and len(cells) > 1
             if is_data and not (is_named or is_counting):
                 return header
-            header = cells if len(cells) == self.width else header
+            if len(cells) == self.width:
+                header = [cell.lstrip("# ") for cell in cells]
+            elif is_named:
+                raise self.wrong_width(number, cells)
             del self.rows[number]
         raise FileError(f"{self.path}: the table has no rows of numbers.")
+
+    def wrong_width(self, line: int, cells: list[str]) -> FileError:
+        return FileError(
+            f"{self.path}:{line}: the row has {len(cells)} values, and the others {self.width}."
+        )
 
     def is_worded(self, column: int) -> bool:
         return not any(_NUMBER.fullmatch("".join(row[column:][:1])) for row in self.sample)
@@ -119,10 +125,7 @@ class _Parser:
         for index, (number, line) in enumerate(self.rows.items()):
             cells = self.cells(line)
             if len(cells) != self.width:
-                raise FileError(
-                    f"{self.path}:{number}: the row has {len(cells)} values, and the others "
-                    f"{self.width}."
-                )
+                raise self.wrong_width(number, cells)
             if worded is not None and cells[worded].lower() not in _MISSING:
                 words.append(cells[worded].casefold())
                 cells[worded] = "0"

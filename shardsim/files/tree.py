@@ -43,6 +43,7 @@ def parse(text: str, name: str, numbered: bool = True) -> Any:
     """The one document in `text`, or None. Places read `name:line`, or `name` if not `numbered`."""
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs
+    text = text.replace("\xa0", " ")  # as pasted from a web page
     reader = _Reader(yaml.parse(text, _LOADER), name, numbered)
     try:
         return reader.document()

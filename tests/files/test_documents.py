@@ -52,6 +52,7 @@ def test_encodings_and_line_endings_read_alike(write, encoding, newline):
     [
         TEXT.replace("0.001", "1e-3"),
         TEXT.replace("0.001", "'1E-3'"),
+        TEXT.replace(" ", "\xa0"),
         TEXT.replace("10", "010"),
         TEXT.replace("10", "1e1"),
         TEXT.replace("auto_parallel", "AUTO-Parallel"),
