@@ -25,10 +25,10 @@ from shardsim.ops.primitive import Primitive
 from shardsim.primitives import basic, matrix, reshape, slicing
 
 __all__ = [
-    "BroadcastTo", "Cast", "Concat", "DType", "Diag", "ExpandDims", "Fill", "Identity", "Ones",
-    "OnesLike", "Pack", "Pad", "Range", "Rank", "Reshape", "ReverseV2", "Shape", "Size", "Slice",
-    "Split", "Squeeze", "Stack", "StopGradient", "StridedSlice", "Tile", "Transpose", "Tril",
-    "Triu", "Unpack", "Unstack", "Zeros", "ZerosLike",
+    "BroadcastTo", "Cast", "Concat", "DType", "Diag", "ExpandDims", "Eye", "Fill", "Identity",
+    "Ones", "OnesLike", "Pack", "Pad", "Range", "Rank", "Reshape", "ReverseV2", "Shape", "Size",
+    "Slice", "Split", "Squeeze", "Stack", "StopGradient", "StridedSlice", "Tile", "Transpose",
+    "Tril", "Triu", "Unpack", "Unstack", "Zeros", "ZerosLike",
 ]  # fmt: skip
 
 
@@ -97,10 +97,15 @@ class Range(Primitive):
         self.maxlen = maxlen
 
     def __call__(self, start: Any, limit: Any, delta: Any) -> Tensor:
-        result = Tensor(creation.arange(*values_in((start, limit, delta))))
-        if result.size > self.maxlen:
-            raise ShapeError(f"{user_line()}: {result.size} numbers exceed maxlen={self.maxlen}.")
-        return result
+        op = creation.range_op(*values_in((start, limit, delta)))
+        if op.count > self.maxlen:
+            raise ShapeError(f"{user_line()}: {op.count} numbers exceed maxlen={self.maxlen}.")
+        return self._apply(op)
+
+
+class Eye(Bare):
+    def __call__(self, n: int, m: int, dtype: Any) -> Tensor:
+        return Tensor(creation.eye(n, m, dtype))
 
 
 class Reshape(Bare):

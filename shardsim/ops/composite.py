@@ -89,7 +89,8 @@ class HyperMap(Map):
         is_nested = isinstance(sequences[0], tuple | list)
         return super()._across(function, sequences) if is_nested else function(*sequences)
 
-    _each = _across
+    def _each(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
+        return self._across(function, items)
 
 
 class Partial(Bare):

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import ml_dtypes
 
-from shardsim.common.functions.arguments import axis_of, integer, shape_of
+from shardsim.common.functions.arguments import axis_of, integer, plain, shape_of
 from shardsim.common.tensor import Tensor
 from shardsim.dtypes import is_float
 from shardsim.graph.op import Op
@@ -87,9 +87,8 @@ class UnsortedSegmentMin(UnsortedSegmentSum):
 
 
 def _ends(dtype: Any) -> tuple[float, float]:
-    if is_float(dtype):
-        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
-    return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+    info: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return plain(info(dtype).min), plain(info(dtype).max)
 
 
 GatherV2 = Gather

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from shardsim.dtypes import Array, DType, is_float
-from shardsim.graph.factors import Rule
+from shardsim.graph.factors import Dims, Factors, Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
 from shardsim.layout.layout import Shape
@@ -97,6 +97,28 @@ class ZerosLike(Elementwise):
 class OnesLike(ZerosLike):
     def kernel(self, x: Array) -> Array:
         return np.ones_like(x)
+
+
+class Range(Op):
+    """`count` numbers from `start` on, `step` apart. A strategy describes the result."""
+
+    count: int
+    start: float
+    step: float
+    dtype: DType
+    follows = True
+
+    def infer(self) -> Spec:
+        return Spec((self.count,), self.dtype)
+
+    def factors(self) -> Rule:
+        return Rule(([], [["..."]]))
+
+    def kernel(self, *, at: Shard) -> Array:
+        return self.start + self.step * np.arange(*at.outputs[0].start, *at.outputs[0].stop)
+
+    def strategy_dims(self, factors: Factors) -> Sequence[Dims]:
+        return factors.outputs
 
 
 class Iota(Op):

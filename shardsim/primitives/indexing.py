@@ -16,6 +16,7 @@ from shardsim.graph.factors import Dims, Factors, Name, Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
 from shardsim.layout.layout import Region, Shape
+from shardsim.primitives.arithmetic import Maximum
 from shardsim.primitives.comparison import Equal, Select
 from shardsim.primitives.slicing import replaced
 
@@ -200,7 +201,7 @@ class Accumulate(Indexed, abstract=True):
             return read(grad, indices)
         hits = Equal()(updates, read(out, indices))  # ties share the gradient
         ties = self.writer(self.shape)(hits.astype(int64), indices)
-        return Select()(hits, read(grad / ties, indices), 0)
+        return Select()(hits, read(grad / Maximum()(ties, 1), indices), 0)
 
     def linear(self, updates: Spec, indices: Spec) -> Sequence[Sequence[int]]:
         return [[0]] if self.combine == "sum" else []

@@ -45,7 +45,7 @@ def _bessel_i1e_slope(x: Value, y: Value) -> Value:
 
 Abs = _function("Abs", np.abs, lambda g, x, y: g * Sign()(x), keeps_integers=True)
 Square = _function("Square", np.square, lambda g, x, y: g * (x + x), keeps_integers=True)
-Sign = _function("Sign", np.sign, None, keeps_integers=True)
+Sign: Callable[[], Op] = _function("Sign", np.sign, None, keeps_integers=True)
 Floor = _function("Floor", np.floor, None, keeps_integers=True)
 Ceil = _function("Ceil", np.ceil, None, keeps_integers=True)
 Round = _function("Round", np.round, None, keeps_integers=True)
@@ -63,13 +63,13 @@ Log10 = _function("Log10", np.log10, lambda g, x, y: g / (x * log(10)))
 Sigmoid = _function("Sigmoid", special.sigmoid, lambda g, x, y: g * (y * (1 - y)))
 
 Sin = _function("Sin", np.sin, lambda g, x, y: g * Cos()(x))
-Cos = _function("Cos", np.cos, lambda g, x, y: -g * Sin()(x))
+Cos: Callable[[], Op] = _function("Cos", np.cos, lambda g, x, y: -g * Sin()(x))
 Tan = _function("Tan", np.tan, lambda g, x, y: g * (1 + y * y))
 Asin = _function("Asin", np.arcsin, lambda g, x, y: g * Rsqrt()(1 - x * x))
 ACos = _function("ACos", np.arccos, lambda g, x, y: -g * Rsqrt()(1 - x * x))
 Atan = _function("Atan", np.arctan, lambda g, x, y: g / (1 + x * x))
 Sinh = _function("Sinh", np.sinh, lambda g, x, y: g * Cosh()(x))
-Cosh = _function("Cosh", np.cosh, lambda g, x, y: g * Sinh()(x))
+Cosh: Callable[[], Op] = _function("Cosh", np.cosh, lambda g, x, y: g * Sinh()(x))
 Tanh = _function("Tanh", np.tanh, lambda g, x, y: g * (1 - y * y))
 Asinh = _function("Asinh", np.arcsinh, lambda g, x, y: g / Cosh()(y))
 Acosh = _function("Acosh", np.arccosh, lambda g, x, y: g / Sinh()(y))
@@ -82,6 +82,6 @@ BesselI0e = _function(
     partial(special.scaled_bessel, 0),
     lambda g, x, y: g * (BesselI1e()(x) - Sign()(x) * y),
 )
-BesselI1e = _function(
+BesselI1e: Callable[[], Op] = _function(
     "BesselI1e", partial(special.scaled_bessel, 1), lambda g, x, y: g * _bessel_i1e_slope(x, y)
 )

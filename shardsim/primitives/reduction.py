@@ -77,7 +77,7 @@ class ReduceMean(Reduce):
 class ReduceMax(Reduce):
     """Ties share the gradient evenly."""
 
-    reduction = "max"
+    reduction: ClassVar[Reduction] = "max"
 
     def infer(self, x: Spec) -> Spec:
         result = super().infer(x)
@@ -116,7 +116,7 @@ class ReduceProd(Reduce):
 
 
 class ReduceAny(Reduce):
-    reduction = "max"
+    reduction: ClassVar[Reduction] = "max"
 
     def infer(self, x: Spec) -> Spec:
         return Spec(super().infer(x).shape, bool_)

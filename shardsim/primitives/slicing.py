@@ -12,7 +12,7 @@ import numpy as np
 
 from shardsim.dtypes import Array, promote
 from shardsim.errors import ShapeError
-from shardsim.graph.factors import Rule, Windowed
+from shardsim.graph.factors import Parts, Rule, Windowed
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
 from shardsim.layout.layout import Region, Shape, Window
@@ -110,8 +110,9 @@ class Concat(Join):
         return Spec(replaced(parts[0].shape, self.axis, total), promote(*(x.dtype for x in parts)))
 
     def factors(self, *parts: Spec) -> Rule:
-        dims = range(parts[0].ndim)
-        return Rule((_pieces(dims, self.axis, [x.shape[self.axis] for x in parts]), [dims]))
+        dims, sizes = range(parts[0].ndim), [part.shape[self.axis] for part in parts]
+        windows = [Window(sum(sizes), 1, -start, -start) for start in _starts(sizes)]
+        return Rule(([replaced(dims, self.axis, Windowed(self.axis, w)) for w in windows], [dims]))
 
     def kernel(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
@@ -151,8 +152,8 @@ class Split(Rearrangement):
 
     def factors(self, x: Spec) -> Rule:
         dims = range(x.ndim)
-        batch = 1 if self.axis == 0 else 0
-        return Rule(([dims], _pieces(dims, self.axis, self.sizes)), whole=[self.axis], batch=batch)
+        outputs = [replaced(dims, self.axis, Parts(self.axis))] * len(self.sizes)
+        return Rule(([dims], outputs), whole=[self.axis], batch=1 if self.axis == 0 else 0)
 
     def kernel(self, x: Array) -> list[Array]:
         return np.split(x, _starts(self.sizes)[1:], self.axis)
@@ -197,12 +198,6 @@ def _starts(sizes: Sequence[int]) -> list[int]:
 
 def _slices(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
     return [slice_along(x, axis, *piece) for piece in zip(_starts(sizes), sizes, strict=True)]
-
-
-def _pieces(dims: range, axis: int, sizes: Sequence[int]) -> list[tuple[object, ...]]:
-    """The dimensions of tensors that lie end to end along `axis`."""
-    windows = [Window(sum(sizes), 1, -start, -start) for start in _starts(sizes)]
-    return [replaced(dims, axis, Windowed(axis, window)) for window in windows]
 
 
 def _places(inner: Region, outer: Region, start: Shape, steps: Shape) -> tuple[slice, ...]:

@@ -3,14 +3,14 @@
 from math import ceil
 from typing import Any
 
-from shardsim.common.functions.arguments import dtype_of, integer, plain, shape_of
+from shardsim.common.functions.arguments import dtype_of, plain, shape_of
 from shardsim.common.functions.shapes import broadcast_to
-from shardsim.dtypes import float32, float64, int64, promote
+from shardsim.dtypes import float32, int64, promote
 from shardsim.errors import ArgumentError
 from shardsim.graph.ir import Value
 from shardsim.graph.source import user_line
 from shardsim.graph.trace import as_value
-from shardsim.primitives.basic import Fill, Iota
+from shardsim.primitives.basic import Fill, Iota, Range
 from shardsim.primitives.comparison import Equal
 
 
@@ -43,6 +43,10 @@ def ones_like(x: Value, *, dtype: Any = None) -> Value:
 
 
 def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None) -> Value:
+    return range_op(start, end, step, dtype)()
+
+
+def range_op(start: Any, end: Any, step: Any, dtype: Any = None) -> Range:
     given = (0, start, step) if end is None else (start, end, step)
     first, last, stride = map(plain, given)
     if not stride:
@@ -51,15 +55,12 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None)
     kinds = [x.dtype for x in given if isinstance(x, Value)]
     natural = promote(*kinds or [int64], *[] if is_whole else [float32])
     count = len(range(first, last, stride)) if is_whole else max(ceil((last - first) / stride), 0)
-    steps = Iota((count,), int64 if is_whole else float64)()
-    numbers = steps if (first, stride) == (0, 1) else steps * stride + first
-    return numbers.astype(dtype_of(dtype, natural))
+    return Range(count, first, stride, dtype_of(dtype, natural))
 
 
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None) -> Value:
-    first, last = plain(start), plain(end)
-    numbers = Iota(shape_of(steps), float64)() * ((last - first) / max(integer(steps) - 1, 1))
-    return (numbers + first).astype(dtype_of(dtype, float32))
+    (count,), first, last = shape_of(steps), plain(start), plain(end)
+    return Range(count, first, (last - first) / max(count - 1, 1), dtype_of(dtype, float32))()
 
 
 def eye(n: int, m: int | None = None, dtype: Any = None) -> Value:

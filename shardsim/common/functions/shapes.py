@@ -176,7 +176,7 @@ def pad(x: Value, padding: Any, mode: str = "constant", value: float | None = No
         return op(x)
     if mode not in _PAD_MODES or value:
         raise ArgumentError(
-            f"{user_line()}: the mode is 'constant', or else one of {list(_PAD_MODES)} with no value."
+            f"{user_line()}: the mode is 'constant' or, without a value, one of {[*_PAD_MODES]}."
         )
     for axis, (before, size, total) in enumerate(zip(op.start, x.shape, op.shape, strict=True)):
         if total > size:

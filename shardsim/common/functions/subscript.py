@@ -34,7 +34,7 @@ def get(x: Value, key: Any) -> Value:
     )
     x = finish(x if op.shape == x.shape else op(x), backwards, shape)
     if len(arrays) < 2:
-        return Gather(*arrays)(x, *arrays.values()) if arrays else x
+        return Gather(min(arrays))(x, *arrays.values()) if arrays else x
     common = broadcast(*(index.shape for index in arrays.values()))
     coordinates = shapes.stack([shapes.broadcast_to(i, common) for i in arrays.values()], -1)
     picked = GatherNd()(shapes.movedim(x, list(arrays), range(len(arrays))), coordinates)

@@ -1,0 +1,3 @@
+"""Cases of the neural-network ops."""
+
+CASES = []
