@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shardsim import dtypes
-from shardsim.common.functions import algebra, reductions, shapes, subscript
+from shardsim.common.functions import algebra, creation, reductions, shapes, subscript
 from shardsim.common.functions.arguments import dtype_of
 from shardsim.graph.ir import Value
 from shardsim.graph.op import Op
@@ -15,7 +15,7 @@ from shardsim.graph.trace import as_value
 from shardsim.primitives import arithmetic, basic, comparison, maths
 
 # MindSpore spells these keywords differently from one function to the next.
-_KEYWORDS = {"dim": "axis", "keepdim": "keep_dims", "keepdims": "keep_dims"}
+_KEYWORDS = {"input": "x", "dim": "axis", "keepdim": "keep_dims", "keepdims": "keep_dims"}
 
 
 def on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,11 +148,15 @@ class Methods:
     expand_dims = unsqueeze = on_tensors(shapes.expand_dims)
     squeeze, swapaxes = on_tensors(shapes.squeeze), on_tensors(shapes.swapaxes)
     transpose, permute = on_tensors(_transpose), on_tensors(shapes.transpose)
-    T = property(permute)
+    T, t = property(permute), permute
     mT = property(on_tensors(lambda x: shapes.swapaxes(x, -1, -2)))
     movedim, broadcast_to = on_tensors(shapes.movedim), on_tensors(shapes.broadcast_to)
     expand_as = on_tensors(lambda x, other: shapes.broadcast_to(x, other.shape))
     tile, repeat_interleave = on_tensors(shapes.tile), on_tensors(shapes.repeat_interleave)
+    new_zeros = on_tensors(
+        lambda x, size, dtype=None: creation.zeros(size, dtype_of(dtype, x.dtype))
+    )
+    new_ones = on_tensors(lambda x, size, dtype=None: creation.ones(size, dtype_of(dtype, x.dtype)))
     split, chunk = on_tensors(shapes.split), on_tensors(shapes.chunk)
     unbind, narrow = on_tensors(shapes.unstack), on_tensors(shapes.narrow)
     flip, roll = on_tensors(shapes.flip), on_tensors(shapes.roll)

@@ -103,8 +103,9 @@ class Tensor(Methods):
         return self.asnumpy().item()
 
     def _assign(self, value: Value) -> None:
-        # As a plain tensor, since one that was made from `init` would go on handing that out.
-        self.__class__, self._value = Tensor, value
+        if hasattr(self, "_initial"):  # a lazy tensor would go on handing out its first value
+            self.__class__ = Tensor
+        self._value = value
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._assign(subscript.put(*values_in((self, key, value))))

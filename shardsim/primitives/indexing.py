@@ -280,6 +280,9 @@ class OneHot(Op):
     def strategy_dims(self, factors: Factors) -> Sequence[Dims]:
         return (*factors.outputs, *factors.inputs[1:])
 
+    def repeats_first(self, ways: Sequence[int]) -> bool:
+        return True
+
     def _with_depth(self, dims: Sequence[Any], depth: Any) -> tuple[Any, ...]:
         axis = self.axis % (len(dims) + 1)
         return (*dims[:axis], depth, *dims[axis:])
