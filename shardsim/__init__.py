@@ -1,6 +1,7 @@
 """Plan, check and run sharded training without a cluster."""
 
 from shardsim import context, nn, ops, primitives  # noqa: F401
+from shardsim.api.plan import Plan, plan
 from shardsim.common.parameter import Parameter, ParameterTuple
 from shardsim.common.tensor import Tensor
 from shardsim.dtypes import (
@@ -27,6 +28,7 @@ __all__ = [
     "Layout",
     "Parameter",
     "ParameterTuple",
+    "Plan",
     "ShardsimError",
     "Tensor",
     "bfloat16",
@@ -42,6 +44,7 @@ __all__ = [
     "int64",
     "nn",
     "ops",
+    "plan",
     "set_seed",
     "uint8",
     "uint16",

@@ -50,6 +50,14 @@ class Parameter(Tensor):
         self._state.name = name
 
     @property
+    def requires_grad(self) -> bool:
+        return self._state.is_trained
+
+    @requires_grad.setter
+    def requires_grad(self, is_trained: bool) -> None:
+        self._state.is_trained = is_trained
+
+    @property
     def parallel_optimizer(self) -> bool:
         return self._state.may_scatter
 

@@ -22,7 +22,7 @@ def gradients(
     trace: Trace, start: int, seeds: Sequence[tuple[Value, Value | None]], wrt: Sequence[Value]
 ) -> list[Value]:
     """Differentiate `trace.nodes[start:]`. A seed is an output and its cotangent, None for ones."""
-    nodes = trace.nodes[start:]
+    nodes, trace.working_copies = trace.nodes[start:], None
     with scope(phase="backward"):
         given = [(y, _filled(y, 1, trace) if dy is None else dy) for y, dy in seeds]
         found = _Backward(trace, nodes, wrt).run(given)
@@ -71,6 +71,7 @@ class _Backward:
     def _add(self, value: Value, cotangent: Value) -> None:
         if value in self.active:
             self.parts[value].append(cotangent)
+            self.trace.gradient_of[cotangent] = value
 
     def _cotangent(self, value: Value) -> Value | None:
         parts = self.parts.get(value)
@@ -140,6 +141,7 @@ class _Backward:
                     scope=node.scope._replace(phase="backward"),
                     strategy=None,
                     parent=node,
+                    is_pinned=self.trace.recomputes_all,
                     inherited=tuple((f,) for f in range(len(node.factors.sizes))),
                 )
             )
@@ -231,7 +233,9 @@ def _fitted(grad: Value, value: Value, node: Node) -> Value:
 
 
 def _total(parts: list[Value], value: Value, trace: Trace) -> Value:
-    return _laid_out_like(value, OPS["SumGradients"]()(*parts), trace)
+    total = _laid_out_like(value, OPS["SumGradients"]()(*parts), trace)
+    trace.gradient_of[total] = value
+    return total
 
 
 def _filled(value: Value, number: int, trace: Trace) -> Value:

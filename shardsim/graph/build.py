@@ -12,14 +12,12 @@ from shardsim.graph.trace import Trace
 
 def build_graph(trace: Trace, arguments: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     results = [*outputs, *trace.writes.values()]
-    nodes = _pruned(trace.nodes, results)
+    needed = _Liveness(trace.nodes, results, with_anchors=False).nodes
+    kept = _Liveness(trace.nodes, results, with_anchors=True)
+    nodes = kept.pruned(trace.nodes)
     made = {value for node in nodes for value in node.outputs}
     used = dict.fromkeys(free_values(nodes) + [value for value in results if value not in made])
-    reads = {
-        state: value
-        for state, value in trace.reads.items()
-        if value in used or state in trace.writes
-    }
+    reads = {s: value for s, value in trace.reads.items() if value in used or s in trace.writes}
     bound = {*arguments, *reads.values(), *trace.feeds}
     constants = [value for value in used if value not in bound]
     if any(value.data is None for value in constants):
@@ -27,63 +25,75 @@ def build_graph(trace: Trace, arguments: Sequence[Value], outputs: Sequence[Valu
             "The model uses a tensor that it kept from an earlier trace. Pass it as an input, or "
             "keep it in a Parameter."
         )
-    return Graph(list(arguments), nodes, list(outputs), reads, trace.writes, trace.feeds, constants)
+    return Graph(
+        arguments=list(arguments),
+        nodes=nodes,
+        outputs=list(outputs),
+        reads=reads,
+        writes=trace.writes,
+        feeds=trace.feeds,
+        constants=constants,
+        gradient_of=trace.gradient_of,
+        unused=kept.nodes - needed,
+    )
 
 
-def _pruned(nodes: list[Node | Repeat], results: Sequence[Value]) -> list[Node | Repeat]:
-    """Without dead nodes. A body keeps what any of its iterations needs."""
-    needs: dict[Body, set[Value]] = defaultdict(set)
-    slices: dict[Body, tuple[list[Node | Repeat], set[Value]]] = {}
-    while True:
-        before = sum(map(len, needs.values()))
-        kept, _ = _live(nodes, set(results), needs, slices)
-        if sum(map(len, needs.values())) == before:
-            break
+class _Liveness:
+    """The nodes that the results need. A body keeps what any of its iterations needs.
 
-    masks = {}
-    for body, (body_nodes, live) in slices.items():
-        masks[body] = [x in live for x in body.inputs], [y in needs[body] for y in body.outputs]
-        body.nodes = [node for node in body_nodes if isinstance(node, Node)]
-        body.inputs = list(compress(body.inputs, masks[body][0]))
-        body.outputs = list(compress(body.outputs, masks[body][1]))
-    for node in kept:
-        if isinstance(node, Repeat):
-            node.inputs = tuple(compress(node.inputs, masks[node.body][0]))
-            node.outputs = tuple(compress(node.outputs, masks[node.body][1]))
-    return kept
+    With anchors, a node also lives while another takes its cuts or its layout from it.
+    """
 
+    def __init__(
+        self, nodes: Sequence[Node | Repeat], results: Sequence[Value], with_anchors: bool
+    ) -> None:
+        self.with_anchors = with_anchors
+        self.nodes: set[Node | Repeat] = set()
+        self.wanted: dict[Body, set[Value]] = defaultdict(set)
+        self.inside: dict[Body, set[Value]] = {}
+        live = set(results)
+        self._is_stable = False
+        while not self._is_stable:
+            self._is_stable = True
+            self._sweep(nodes, live)
 
-def _live(
-    nodes: Sequence[Node | Repeat],
-    live: set[Value],
-    needs: dict[Body, set[Value]],
-    slices: dict[Body, tuple[list[Node | Repeat], set[Value]]],
-) -> tuple[list[Node | Repeat], set[Value]]:
-    """One sweep from the end. A node stays while another takes its cuts or layout from it."""
-    kept: list[Node | Repeat] = []
-    for node in reversed(nodes):
-        if live.isdisjoint(node.outputs):
-            continue
-        kept.append(node)
-        if isinstance(node, Node):
-            live.update(node.inputs, _anchors(node))
-            continue
-        body, wanted = node.body, needs[node.body]
-        count = len(wanted)
-        wanted.update(
-            y for y, outer in zip(body.outputs, node.outputs, strict=True) if outer in live
-        )
-        if body not in slices or len(wanted) > count:
-            slices[body] = _live(body.nodes, set(wanted), needs, slices)
-        inner = slices[body][1]
-        live.update(x for own, x in zip(body.inputs, node.inputs, strict=True) if own in inner)
-        if node.parent:
-            forward = node.parent
-            values = forward.body.inputs + forward.body.outputs
-            pairs = zip(values, forward.inputs + forward.outputs, strict=True)
-            live.update(outer for own, outer in pairs if own in inner)
-    return kept[::-1], live
+    def _sweep(self, nodes: Sequence[Node | Repeat], live: set[Value]) -> set[Value]:
+        for node in reversed(nodes):
+            if live.isdisjoint(node.outputs) and not (isinstance(node, Node) and node.is_pinned):
+                continue
+            self.nodes.add(node)
+            if isinstance(node, Repeat):
+                self._through(node, live)
+                continue
+            live.update(node.inputs)
+            if self.with_anchors:
+                live.update(node.parent.outputs if node.parent else (), filter(None, [node.like]))
+        return live
 
+    def _through(self, node: Repeat, live: set[Value]) -> None:
+        body, wanted = node.body, self.wanted[node.body]
+        asked = set(compress(body.outputs, map(live.__contains__, node.outputs)))
+        if not asked <= wanted:
+            self._is_stable = self._is_stable and not wanted  # later iterations saw less
+            wanted |= asked
+            self.inside[body] = self._sweep(body.nodes, set(wanted))
+        is_used = self.inside[body].__contains__
+        live.update(compress(node.inputs, map(is_used, body.inputs)))
+        if self.with_anchors and node.parent:
+            live.update(compress(node.parent.outputs, map(is_used, node.parent.body.outputs)))
 
-def _anchors(node: Node) -> list[Value]:
-    return [*(node.parent.outputs if node.parent else ()), *([node.like] if node.like else ())]
+    def pruned(self, nodes: Sequence[Node | Repeat]) -> list[Node | Repeat]:
+        masks = {}
+        for body, live in self.inside.items():
+            inputs = [x in live for x in body.inputs]
+            outputs = [y in self.wanted[body] for y in body.outputs]
+            masks[body] = inputs, outputs
+            body.nodes = [node for node in body.nodes if node in self.nodes]
+            body.inputs = list(compress(body.inputs, inputs))
+            body.outputs = list(compress(body.outputs, outputs))
+        kept = [node for node in nodes if node in self.nodes]
+        for node in kept:
+            if isinstance(node, Repeat):
+                node.inputs = tuple(compress(node.inputs, masks[node.body][0]))
+                node.outputs = tuple(compress(node.outputs, masks[node.body][1]))
+        return kept

@@ -129,7 +129,7 @@ class Rule:
             return frozenset(names.index(name) for name in wanted if name in names)
 
         reduced = numbered(self.reduced)
-        whole = numbered(self.whole) | {f for f, name in enumerate(names) if _is_blank(name)}
+        whole = numbered(self.whole) | {f for f, name in enumerate(names) if is_blank(name)}
         for output in dims[len(inputs) :]:
             if lost := set(range(len(names))) - reduced - whole - factors_in(output):
                 raise self._error(
@@ -211,5 +211,5 @@ def _words(names: str | Iterable[Name]) -> list[Name]:
     return list(names.split() if isinstance(names, str) else names)
 
 
-def _is_blank(name: Name) -> bool:
+def is_blank(name: Name) -> bool:
     return isinstance(name, str) and name.startswith("_")

@@ -7,7 +7,7 @@ poor tie costs traffic and never changes a result.
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from shardsim.graph.factors import Dims
+from shardsim.graph.factors import Dims, is_blank
 from shardsim.graph.ir import Node, Value
 
 # Per dimension of a value, the parent's factors that cut it.
@@ -48,7 +48,8 @@ def _spread(
             parts = [(one,) for one in label] if paired else [label]
             for factor, part in zip(dim.factors, parts, strict=False):
                 taken = {one for tie in ties for one in tie}
-                if part and not ties[factor] and taken.isdisjoint(part):
+                is_open = not ties[factor] and not is_blank(node.factors.names[factor])
+                if part and is_open and taken.isdisjoint(part):
                     ties[factor], learnt = part, True
     for value, dims in operands(node):
         if value not in fixed:

@@ -147,6 +147,7 @@ class Node:
     inherited: tuple[tuple[int, ...], ...] = ()
     # A sum of gradients is laid out like the value that they are gradients of.
     like: Value | None = None
+    is_pinned: bool = False  # runs even if nothing needs it
 
     @property
     def root(self) -> Node:
@@ -189,6 +190,9 @@ class Graph:
     writes: dict[State, Value]
     feeds: dict[Value, Callable[[], Array]]  # asked anew for each run: random keys, data sets
     constants: list[Value]
+    gradient_of: dict[Value, Value]  # of each gradient, or term of one, the forward value
+    # Nodes that no result needs. They stay because their gradients take their cuts from them.
+    unused: set[Node | Repeat]
 
     @property
     def inputs(self) -> list[Value]:

@@ -20,7 +20,12 @@ def repeatable() -> Iterator[None]:
     yield
     if trace is None or trace.eager:
         return
-    traced, scope = trace.nodes[start:], trace.scope
+    # The narrow copies of weights are made once per step, and so stay outside.
+    copies, scope = trace.working_copies or {}, trace.scope
+    outside = [
+        n for n in trace.nodes[start:] if n.inputs and copies.get(n.inputs[0]) is n.outputs[0]
+    ]
+    traced = [node for node in trace.nodes[start:] if node not in outside]
     nodes = [node for node in traced if isinstance(node, Node)]
     # One stage, no gradient and no nesting. With one product a block stays open too, as the best
     # plan may alternate between its iterations: columns, rows, columns.
@@ -45,7 +50,7 @@ def repeatable() -> Iterator[None]:
         trace.bodies[key] = _copy(inputs, nodes, names)
     # Every value is an output for now: the model may have kept any, and gradients need most.
     repeat = Repeat(trace.bodies[key], tuple(inputs), tuple(outputs), scope.path, scope)
-    trace.nodes[start:] = [repeat]
+    trace.nodes[start:] = [*outside, repeat]
 
 
 def free_values(nodes: Sequence[Node | Repeat]) -> list[Value]:

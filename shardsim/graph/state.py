@@ -24,6 +24,7 @@ class State:
         self.content: Array | Initial | None = content
         self.home: Home | None = None
         self.version = 0  # tells devices whether their copy is current
+        self.is_trained = True
         self.may_scatter = True  # whether ZeRO may cut it further
 
     def read(self) -> Array:

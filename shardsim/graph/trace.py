@@ -34,17 +34,24 @@ class Trace:
     strategy_for: Callable[[str], Strategy | None] | None = None
     # Sees every op that the model applies, and may change its operands: mixed precision.
     rewrite: Callable[[Op, tuple[Value, ...]], tuple[Value, ...]] | None = None
+    recompute: str = "none"  # "full": every block of a container; "selective": the cheap cells
+    # Recomputation repeats a region to its end, even past what the gradients need.
+    recomputes_all: bool = False
     nodes: list[Node | Repeat] = field(default_factory=list)
     scope: Scope = field(default_factory=Scope)
     deriving: Node | None = None  # new nodes stand in for this one, and take its name and line
     source: str | None = None  # the user's line, where the Python stack does not show it
     reads: dict[State, Value] = field(default_factory=dict)
+    states: dict[Value, State] = field(default_factory=dict)  # `reads`, the other way round
+    # The narrow copies of weights in this forward pass; None from its gradients on.
+    working_copies: dict[Value, Value] | None = field(default_factory=dict)
     writes: dict[State, Value] = field(default_factory=dict)
     feeds: dict[Value, Callable[[], Array]] = field(default_factory=dict)
     gradients: set[Value] = field(default_factory=set)  # and whatever is computed from them
+    gradient_of: dict[Value, Value] = field(default_factory=dict)
     bodies: dict[object, Body] = field(default_factory=dict)
     paths: dict[int, tuple[str, object]] = field(default_factory=dict)  # of cells, by their id
-    names: Counter[str] = field(default_factory=Counter)
+    names: Counter[tuple[str, int | None]] = field(default_factory=Counter)
 
     def record(self, node: Node) -> None:
         if len(self.nodes) >= MAX_OPS:
@@ -59,9 +66,11 @@ class Trace:
         self.nodes.append(node)
 
     def unique_name(self, name: str) -> str:
+        """Every pass of a loop over micro-batches gets the same names."""
         name = join(self.scope.path, name)
-        self.names[name] += 1
-        return name if self.names[name] == 1 else f"{name}_{self.names[name] - 1}"
+        earlier = self.names[name, self.scope.micro_batch]
+        self.names[name, self.scope.micro_batch] += 1
+        return f"{name}_{earlier}" if earlier else name
 
 
 _CURRENT: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -103,7 +112,12 @@ def apply(
     """The op's result: a `Value`, or a tuple of them."""
     trace = current()
     inputs = as_values(operands)
-    if trace and trace.rewrite and not trace.deriving and trace.scope.phase == "forward":
+    if (
+        trace
+        and trace.rewrite
+        and trace.working_copies is not None
+        and trace.scope.phase == "forward"
+    ):
         inputs = trace.rewrite(op, inputs)
     try:
         specs, factors, is_tuple = signature(op, tuple([value.spec for value in inputs]))
@@ -177,6 +191,7 @@ def read(state: State) -> Value:
         return Value(state.spec, state.read())
     if state not in trace.reads:
         trace.reads[state] = Value(state.spec, state.read() if trace.eager else None)
+        trace.states[trace.reads[state]] = state
     return trace.writes.get(state) or trace.reads[state]
 
 

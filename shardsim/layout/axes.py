@@ -44,9 +44,14 @@ def index(axes: Axes, rank: Any) -> Any:
     return coordinate
 
 
+def first(axes: Axes, rank: int) -> int:
+    """The rank at coordinate 0 along `axes` that is otherwise like `rank`."""
+    return rank - sum(rank // stride % size * stride for stride, size in axes)
+
+
 def group(axes: Axes, rank: int) -> list[int]:
     """The ranks that differ from `rank` along `axes` only, ordered by their coordinate."""
-    members = [rank - sum(rank // stride % size * stride for stride, size in axes)]
+    members = [first(axes, rank)]
     for stride, size in axes:
         members = [member + i * stride for member in members for i in range(size)]
     return members

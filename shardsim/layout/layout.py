@@ -91,8 +91,9 @@ class Cut(NamedTuple):
         if self.window is None:
             return start, stop
         _, step, low, high, divisor = self.window
-        first = np.clip(-((-start * step - low) // divisor), 0, size)
-        last = np.clip(((stop - 1) * step + high) // divisor + 1, first, size)
+        lowest, highest = (start, stop - 1) if step >= 0 else (stop - 1, start)
+        first = np.clip(-((-lowest * step - low) // divisor), 0, size)
+        last = np.clip((highest * step + high) // divisor + 1, first, size)
         return first, np.where(stop > start, last, first)
 
     def largest(self, size: int) -> int:
@@ -189,6 +190,19 @@ class Layout:
 
     def holds(self, rank: int) -> bool:
         return rank % ax.TIME < self.devices
+
+    def is_idle(self, rank: int) -> bool:
+        """Whether a cut leaves this rank no position at all, halos aside."""
+        plain = (
+            (Cut(cut.axes).bounds(cut.granules(size), ax.index(cut.axes, rank)))
+            for cut, size in zip(self.cuts, self.shape, strict=True)
+            if cut.axes
+        )
+        return any(start == stop for start, stop in plain)
+
+    def owners(self, rank: int = 0) -> list[int]:
+        """One (virtual) rank per distinct shard: `rank`, and those that are no replicas of it."""
+        return ax.group(self.cut_axes, rank % self.devices)
 
     def region(self, rank: int) -> Region:
         """The box of a (virtual) rank."""

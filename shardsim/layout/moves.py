@@ -50,15 +50,16 @@ class Move:
     def group_size(self) -> int:
         return ax.ways(self.group)
 
-    def peers(self, rank: int) -> list[int]:
-        """The ranks whose shards `rank` may draw on. One that holds none stands in for another."""
+    def leader(self, rank: int) -> int:
+        """The first of the ranks that `rank` may draw on. One without a shard joins a group."""
         device = rank % ax.TIME
-        return ax.group(self.group, rank - device + device % self.source.devices)
+        return ax.first(self.group, rank - device + device % self.source.devices)
 
     def pieces(self, rank: int) -> list[tuple[int, Region]]:
         """The boxes that make up, or in a reduction add up to, `rank`'s shard, and who has them."""
         wanted = self.target.region(rank)
-        found = ((peer, wanted.overlap(self.source.region(peer))) for peer in self.peers(rank))
+        peers = ax.group(self.group, self.leader(rank))
+        found = ((peer, wanted.overlap(self.source.region(peer))) for peer in peers)
         return [(peer, box) for peer, box in found if box.size]
 
 
@@ -77,6 +78,12 @@ def plan_moves(source: Layout, target: Layout) -> tuple[Move, ...]:
 
 def traffic(path: tuple[Move, ...]) -> int:
     return sum(move.elements for move in path)
+
+
+@lru_cache(maxsize=1 << 12)
+def total_size(layout: Layout) -> int:
+    """The elements that all ranks hold together, in all micro-batches."""
+    return _lacking(None, layout)[0]
 
 
 def spread(source: Layout, target: Layout) -> Move | None:
@@ -171,7 +178,7 @@ def _scatterings(source: Layout, target: Layout) -> Iterator[Layout]:
 
 def _reduce(source: Layout, middle: Layout, target: Layout) -> tuple[Move, ...]:
     """Scatter `source` to `middle`, then reduce there whatever `target` does not leave pending."""
-    total, _ = _lacking(None, middle)
+    total = total_size(middle)
     moves = _exchange(source, middle) if source.pending == middle.pending else ()
     if group := ax.unordered(ax.without(source.pending, middle.pending)):
         others = ax.ways(group) - 1

@@ -25,6 +25,7 @@ class Cell:
     """
 
     training = False
+    cheap_to_recompute = False  # marks what selective recomputation repeats: large, but few FLOPs
     _auto_prefix = True
     _float_type: DType | None = None
     _is_block = False  # a member of a container, and so perhaps one of many alike
@@ -51,11 +52,15 @@ class Cell:
                 path=self._path(current),
                 owner=self,
                 stage=outer.stage if self._stage is None else self._stage,
-                recompute=outer.recompute or (object() if self._recompute else None),
+                recompute=outer.recompute or (object() if self._is_recomputed(current) else None),
             ),
             repeatable() if self._is_block else nullcontext(),
         ):
             return self._construct(inputs, keywords)
+
+    def _is_recomputed(self, current: trace.Trace) -> bool:
+        by_request = {"full": self._is_block, "selective": self.cheap_to_recompute}
+        return self._recompute or by_request.get(current.recompute, False)
 
     def _construct(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if (dtype := self._float_type) is None:
@@ -70,6 +75,17 @@ class Cell:
             return self.construct(*map_tensors(cast, inputs), **keywords)
         finally:
             vars(self).update(own)
+
+    def _fingerprint(self) -> int:
+        """Changes when the model does in a way that a kept plan would miss: flags, members, cuts."""
+
+        def mark(held: Any) -> Any:
+            if isinstance(held, bool | int | float | str | np.dtype | None):
+                return held
+            return id(held), getattr(held, "_strategy", None), getattr(held, "requires_grad", None)
+
+        cells = (vars(cell).items() for _, cell in self.cells_and_names())
+        return hash(tuple((k, mark(v)) for own in cells for k, v in own if k != "_plans"))
 
     def _path(self, current: trace.Trace) -> str:
         """This cell's place in the model. A wrapper without `auto_prefix` adds nothing to it."""

@@ -1,8 +1,9 @@
 """Primitives and functions, as MindSpore users write them."""
 
 # ruff: noqa: F403
-from shardsim.ops import array_ops, composite, functions, index_ops, math_ops, state_ops
+from shardsim.ops import array_ops, communication, composite, functions, index_ops, math_ops, state_ops
 from shardsim.ops.array_ops import *
+from shardsim.ops.communication import *
 from shardsim.ops.composite import *
 from shardsim.ops.functions import *
 from shardsim.ops.grad import GradOperation, grad, value_and_grad
@@ -13,6 +14,7 @@ from shardsim.ops.state_ops import *
 
 __all__ = ["GradOperation", "Primitive", "grad", "value_and_grad"]
 __all__ += array_ops.__all__
+__all__ += communication.__all__
 __all__ += composite.__all__
 __all__ += functions.__all__
 __all__ += index_ops.__all__

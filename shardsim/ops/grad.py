@@ -35,7 +35,7 @@ def differentiate(
         own = {i: map_tensors(lambda x: Tensor(Identity()(x)), arguments[i]) for i in positions}
         inputs = tuple(own[i] for i in positions)
         wrt = [trace.as_value(x) for x in (*tensors_in(inputs), *weights)]
-        start = len(tape.nodes)
+        start, tape.working_copies = len(tape.nodes), {}
         result = function(*(own.get(i, argument) for i, argument in enumerate(arguments)))
         outputs = [trace.as_value(y) for y in tensors_in(result[0] if has_aux else result)]
         if callable(sens):

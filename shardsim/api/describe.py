@@ -1,0 +1,145 @@
+"""A plan as JSON and as text."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from shardsim.graph.ir import Node
+from shardsim.planner.plan import Planned
+from shardsim.planner.sharding import cut_wholes, layouts
+from shardsim.planner.strategy import as_tuples
+from shardsim.program.traffic import collectives
+
+FORMAT = 1
+
+
+def as_dict(planned: Planned) -> dict[str, Any]:
+    options, estimate = planned.options, planned.estimate
+    described: dict[Node, dict[str, Any]] = {}
+    ops = []
+    for name, node in planned.graph.named_nodes():
+        if node.scope.phase == "forward" and not node.parent:
+            if node not in described:
+                described[node] = _op(planned, node)
+            ops.append({"name": name, **described[node]})
+    return {
+        "format": FORMAT,
+        "devices": options.devices,
+        "mode": options.mode,
+        "parallel": planned.parallel,
+        "ops": ops,
+        "collectives": [
+            {key: value for key, value in entry._asdict().items() if key != "instruction"}
+            for entry in collectives(planned.program)
+        ],
+        "estimate": {
+            "step_seconds": estimate.step_seconds,
+            "peak_bytes": estimate.peak_bytes,
+            "stage_peak_bytes": estimate.stage_peak_bytes,
+            "fits": planned.fits,
+        },
+        "search": planned.search._asdict() if planned.search else None,
+    }
+
+
+def _op(planned: Planned, node: Node) -> dict[str, Any]:
+    sharding = planned.assignment.shardings[node]
+    reads, writes = layouts(node, sharding)
+    entry = {
+        "op": node.op.name,
+        "strategy": [list(cuts) for cuts in as_tuples(node, sharding)],
+        "origin": planned.assignment.origins[node],
+        "source": node.source,
+        "inputs": list(map(str, reads)),
+        "outputs": list(map(str, writes)),
+    }
+    if not node.op.has_expand and (wholes := cut_wholes(node, sharding)):
+        entry["note"] = f"resharded around: it needs its {node.factors.describe(wholes[0])} whole"
+    return entry
+
+
+def as_text(planned: Planned) -> str:
+    plan = as_dict(planned)
+    keys = "".join(f", {key} {value}" for key, value in plan["parallel"].items())
+    lines = [
+        f"Plan for {plan['devices']} device{'s' * (plan['devices'] > 1)}: {plan['mode']}{keys}",
+        "",
+    ]
+    ops = (
+        (
+            op["name"],
+            op["op"],
+            _cuts(op["strategy"]),
+            op["origin"],
+            op["source"],
+            op.get("note", ""),
+        )
+        for op in plan["ops"]
+    )
+    rows = [(name, *rest) for name, rest, _ in _folded((row[0], row[1:], 0) for row in ops)]
+    lines += _table(("op", "kind", "strategy", "origin", "source", ""), rows)
+    moves = _folded(
+        (c["op"], (c["kind"], c["phase"], str(c["group_size"]), c["reason"]), c["bytes"])
+        for c in plan["collectives"]
+    )
+    rows = [(kind, op, phase, group, size(n), why) for op, (kind, phase, group, why), n in moves]
+    header = ("collective", "op", "phase", "group", "bytes", "reason")
+    lines += ["", *(_table(header, rows) if rows else ["No collectives."]), ""]
+    return "\n".join([*lines, *_summary(planned, plan)])
+
+
+def _summary(planned: Planned, plan: dict[str, Any]) -> Iterator[str]:
+    estimate, limit = planned.estimate, size(planned.options.memory_limit)
+    yield f"Traffic      {size(sum(entry['bytes'] for entry in plan['collectives']))} per step"
+    yield f"Step time    {duration(estimate.step_seconds)} on {planned.options.costs.cluster.name}"
+    verdict = f"fits in {limit}" if planned.fits else f"DOES NOT FIT in {limit}"
+    yield f"Peak memory  {size(estimate.peak_bytes)} per device: {verdict}"
+    if search := planned.search:
+        yield f"Search       objective {duration(search.objective)}, bound {duration(search.lower_bound)}"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 1024 or unit == "TiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:,.1f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:,.2f} {unit}"
+
+
+def _cuts(strategy: list[list[int]]) -> str:
+    return " ".join(f"({','.join(map(str, cuts))})" for cuts in strategy)
+
+
+def _folded(
+    rows: Iterable[tuple[str, tuple[str, ...], int]],
+) -> Iterator[tuple[str, tuple[str, ...], int]]:
+    """Rows that differ only in a block's number become one, as `layers.[0-95].fc`, and add up."""
+    groups: dict[tuple[Any, ...], list[tuple[int, int]]] = {}
+    for name, rest, amount in rows:
+        match = re.fullmatch(r"(.*?(?:^|\.))(\d+)(\..*)", name)
+        head, number, tail = match.groups() if match else (name, "-1", "")
+        groups.setdefault((head, tail, rest), []).append((int(number), amount))
+    for (head, tail, rest), members in groups.items():
+        numbers = sorted({number for number, _ in members})
+        label = ",".join(map(str, numbers)) if numbers != [-1] else ""
+        if len(numbers) > 1:
+            is_run = numbers[-1] - numbers[0] == len(numbers) - 1
+            few = label if len(numbers) < 5 else f"{numbers[0]},{numbers[1]},..,{numbers[-1]}"
+            label = f"[{numbers[0]}-{numbers[-1]}]" if is_run else f"[{few}]"
+        yield head + label + tail, rest, sum(amount for _, amount in members)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if title in ("group", "bytes") else cell.ljust(width)
+            for cell, width, title in zip(row, widths, header, strict=True)
+        ).rstrip()
+        for row in (header, *rows)
+    ]

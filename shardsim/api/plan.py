@@ -1,0 +1,151 @@
+"""`ms.plan`, and the plan that it returns."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from shardsim.api.describe import as_dict, as_text
+from shardsim.api.request import Setup, setup_for
+from shardsim.api.tracing import Traced, abstract
+from shardsim.common.tensor import Tensor
+from shardsim.common.tree import tensors_in, with_tensors
+from shardsim.dtypes import Array
+from shardsim.errors import LimitError, ShapeError
+from shardsim.graph.ir import Spec
+from shardsim.graph.source import user_line
+from shardsim.graph.trace import as_value, data_of
+from shardsim.planner.dimensions import batch_size
+from shardsim.planner.plan import Planned, make_plan
+from shardsim.planner.request import keys_of, options_for
+from shardsim.runtime.session import Session, start_workers
+
+MAX_DEVICES_TO_RUN = 4096
+
+
+class Plan:
+    """One lowered program. Printing it, pricing it and running it all read that same program."""
+
+    def __init__(self, setup: Setup, traced: Traced, planned: Planned) -> None:
+        self._setup, self._traced, self._planned = setup, traced, planned
+        self._session: Session | None = None
+        self._backend: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return as_dict(self._planned)
+
+    def __str__(self) -> str:
+        return as_text(self._planned)
+
+    def start(self, backend: str, actors: int | None = None, address: str | None = None) -> Session:
+        """Load the plan onto emulated devices. `run` does so by itself, with the defaults."""
+        self.close()
+        self._check_runnable()
+        program, graph = self._planned.program, self._planned.graph
+        workers = start_workers(program, backend, actors, address)
+        self._session, self._backend = Session(program, list(graph.reads), workers), backend
+        return self._session
+
+    def run(self, *inputs: Any, backend: str | None = None) -> Any:
+        """What the net returns, as whole tensors. If it updates parameters, this is one step."""
+        arrays = self._arrays(inputs)
+        backend = backend or self._backend or self._setup.backend
+        session = (
+            self._session if self._session and backend == self._backend else self.start(backend)
+        )
+        graph = self._planned.graph
+        arrays += [produce() for produce in graph.feeds.values()]
+        arrays += map(data_of, graph.constants)
+        outputs = session.run(arrays, [y.spec for y in graph.outputs])
+        return with_tensors(self._traced.result, list(map(Tensor, outputs)))
+
+    def close(self) -> None:
+        """Free the devices. Parameters keep their values, and the next `run` starts anew."""
+        if self._session:
+            self._session.close()
+        self._session = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _arrays(self, inputs: Sequence[Any]) -> list[Array]:
+        arrays = [
+            x if isinstance(x, np.ndarray) else data_of(as_value(x)) for x in tensors_in(inputs)
+        ]
+        given = [Spec(array.shape, array.dtype) for array in arrays]
+        planned = [x.spec for x in tensors_in(self._setup.inputs)]
+        if given != planned:
+            raise ShapeError(
+                f"{user_line()}: the plan was made for ({', '.join(map(str, planned))}), but is "
+                f"given ({', '.join(map(str, given))}). Convert the inputs, or plan for these."
+            )
+        if _others(inputs) != _others(self._setup.inputs):
+            raise ShapeError(
+                f"{user_line()}: the inputs that are not tensors are part of the plan, and differ "
+                "from those it was made for. Pass them as tensors, or plan again."
+            )
+        return arrays
+
+    def _check_runnable(self) -> None:
+        program = self._planned.program
+        if program.devices > MAX_DEVICES_TO_RUN:
+            raise LimitError(
+                f"The plan has {program.devices:,} devices, and at most {MAX_DEVICES_TO_RUN:,} can "
+                "be emulated. It can still be printed and estimated."
+            )
+        needed = sum(self._planned.estimate.stage_peak_bytes) * program.stage_devices
+        present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if needed > present:
+            raise LimitError(
+                f"The plan's devices would hold {needed / 2**30:,.1f} GiB together, and this host "
+                f"has {present / 2**30:,.1f} GiB. Run a smaller model with the same strategies."
+            )
+
+
+def plan(
+    net: Callable[..., Any],
+    *inputs: Any,
+    devices: int | None = None,
+    mode: str | None = None,
+    cluster: str | Path | None = None,
+    memory_limit: int | str | None = None,
+    software: str | Path | None = None,
+    strategy: str | Path | None = None,
+    parallel: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+) -> Plan:
+    """Plan `net` for whole `inputs`, of which only shapes and types are read.
+
+    What is not given comes from `ms.context`. `parallel` takes a job's other `parallel` keys.
+    """
+    setup = setup_for(
+        net,
+        abstract(inputs),
+        devices=devices,
+        mode=mode,
+        cluster=cluster,
+        memory_limit=memory_limit,
+        software=software,
+        strategy=strategy,
+        parallel=parallel,
+        precision=precision,
+    )
+    return plan_for(setup)
+
+
+def plan_for(setup: Setup) -> Plan:
+    request = setup.request
+    traced = setup.trace(request.parallel)
+    options = options_for(request, request.parallel, batch_size(traced.graph))
+    planned = make_plan(traced.graph, options)
+    planned.parallel = keys_of(options, request.parallel)
+    return Plan(setup, traced, planned)
+
+
+def _others(inputs: Sequence[Any]) -> Any:
+    return with_tensors(tuple(inputs), [None] * len(tensors_in(inputs)))

@@ -1,0 +1,152 @@
+"""Joining the arguments of `ms.plan` with the context."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from shardsim import context
+from shardsim.api.tracing import Traced, abstract, trace_net
+from shardsim.common.tree import tensors_in
+from shardsim.cost.cluster import Cluster, load_cluster
+from shardsim.cost.model import Costs
+from shardsim.cost.software import Software, load_software
+from shardsim.errors import ArgumentError, ArgumentTypeError, PlanError, StrategyError
+from shardsim.files.documents import suggest
+from shardsim.files.strategies import load_strategies
+from shardsim.files.units import parse_bytes
+from shardsim.planner.options import Mode
+from shardsim.planner.request import Parallel, Request
+
+_MODES: dict[str, Mode] = {
+    "stand_alone": "stand_alone",
+    "data_parallel": "data_parallel",
+    "hybrid_parallel": "data_parallel",
+    "semi_auto": "semi_auto",
+    "semi_auto_parallel": "semi_auto",
+    "auto": "auto",
+    "auto_parallel": "auto",
+}
+_LONG_NAMES = {"semi_auto": "semi_auto_parallel", "auto": "auto_parallel"}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A net, the shapes of its whole inputs, and all that was asked of its plan."""
+
+    net: Callable[..., Any]
+    inputs: tuple[Any, ...]
+    request: Request
+    strategy: str | Path | None
+    precision: str
+    backend: str
+
+    def trace(self, parallel: Parallel) -> Traced:
+        request = self.request
+        is_planned = request.devices > 1 and request.mode in ("semi_auto", "auto")
+        devices = request.devices // (parallel.pp or 1)
+        file = load_strategies(self.strategy, devices) if self.strategy and is_planned else None
+        with _as_context(request):
+            traced = trace_net(
+                self.net,
+                self._one_ranks_inputs() if request.split_inputs else self.inputs,
+                strategy_for=file,
+                precision=self.precision,
+                recompute=parallel.recompute or "none",
+                recomputes_all=request.costs.software.recomputes_all,
+            )
+        if file and (unused := file.unused()):
+            names = [name for name, node in traced.graph.named_nodes() if not node.parent]
+            hint = suggest(unused[0], list(dict.fromkeys(names))[:200])
+            raise StrategyError(
+                f"{file.by_key[unused[0]].source}: the model has no op named "
+                f"{', '.join(unused[:10])}. {hint}"
+            )
+        return traced
+
+    def _one_ranks_inputs(self) -> tuple[Any, ...]:
+        devices = self.request.devices
+        batch = next((x.shape[0] for x in tensors_in(self.inputs) if x.ndim), devices)
+        if batch % devices:
+            raise PlanError(
+                f"In data_parallel mode all ranks run one program, so {devices} devices must divide "
+                f"the batch of {batch}. Use a batch of {-(-batch // devices) * devices}, or mode "
+                "semi_auto, which allows uneven shards."
+            )
+        return abstract(self.inputs, lambda rows: rows // devices if rows == batch else rows)
+
+
+def setup_for(
+    net: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    *,
+    devices: int | None = None,
+    mode: str | None = None,
+    cluster: str | Path | Cluster | None = None,
+    memory_limit: int | str | None = None,
+    software: str | Path | Software | None = None,
+    strategy: str | Path | None = None,
+    parallel: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+) -> Setup:
+    if not callable(net):
+        raise ArgumentTypeError(f"The net must be a Cell or a function, not {type(net).__name__}.")
+    settings = context.parallel
+    own_mode = _mode(mode, devices)
+    devices = settings.device_num if devices is None else devices
+    devices = 1 if own_mode == "stand_alone" else devices
+    keys = Parallel.of(parallel or {})
+    if own_mode != "data_parallel":
+        if settings.pipeline_stages > 1 and keys.pp is None:
+            keys = replace(keys, pp=settings.pipeline_stages)
+        if settings.enable_parallel_optimizer and keys.zero_stage is None:
+            keys = replace(keys, zero_stage=1)
+    cluster = cluster or context.general.cluster
+    costs = _costs(
+        cluster if isinstance(cluster, Cluster) else load_cluster(cluster),
+        software if isinstance(software, Software) else load_software(software),
+        precision or "fp32",
+    )
+    group = settings.optimizer_weight_shard_size
+    request = Request(
+        devices=devices,
+        mode=own_mode,
+        costs=costs,
+        parallel=keys if devices != 1 else Parallel(),
+        memory_limit=costs.cluster.memory_bytes
+        if memory_limit is None
+        else parse_bytes(memory_limit),
+        micro_batches=settings.grad_accumulation_step if devices != 1 else None,
+        zero_group=group if group > 1 else None,
+        reporter=settings.global_rank,
+        split_inputs=own_mode == "data_parallel" and devices != 1,
+    )
+    return Setup(net, inputs, request, strategy, precision or "fp32", context.general.backend)
+
+
+_costs = lru_cache(maxsize=32)(Costs)  # one object per machine, so that its prices stay cached
+
+
+def _mode(mode: str | None, devices: int | None) -> Mode:
+    if mode is None:
+        own = _MODES[context.parallel.parallel_mode]
+        is_several = (devices or context.parallel.device_num) != 1
+        return "semi_auto" if own == "stand_alone" and is_several else own
+    if not isinstance(mode, str) or mode.lower() not in _MODES:
+        raise ArgumentError(f"There is no mode {mode!r}. {suggest(mode, _MODES)}")
+    return _MODES[mode.lower()]
+
+
+@contextmanager
+def _as_context(request: Request) -> Iterator[None]:
+    """Cells that ask the context while they are traced get this plan's answer."""
+    settings = context.parallel
+    before = settings.device_num, settings.parallel_mode
+    settings.device_num = request.devices
+    settings.parallel_mode = _LONG_NAMES.get(request.mode, request.mode)
+    try:
+        yield
+    finally:
+        settings.device_num, settings.parallel_mode = before

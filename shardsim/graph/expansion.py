@@ -1,0 +1,61 @@
+"""The nodes that stand in for a composite op once its cuts are known."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsim.dtypes import Array
+from shardsim.graph.factors import Name, Rule
+from shardsim.graph.inherit import inherit, operands
+from shardsim.graph.ir import Node, Spec, Value
+from shardsim.graph.op import Op, Shard
+from shardsim.graph.repeat import free_values
+from shardsim.graph.trace import Trace, expand, tracing
+
+
+class Literal(Op):
+    """A constant of an expansion, which comes too late to be one of the graph's inputs."""
+
+    content: bytes
+    spec: Spec
+    is_free = True
+
+    def infer(self) -> Spec:
+        return self.spec
+
+    def factors(self) -> Rule:
+        return Rule(([], [["..."]]))
+
+    def kernel(self, *, at: Shard) -> Array:
+        whole = np.frombuffer(self.content, self.spec.dtype).reshape(self.spec.shape)
+        return whole[at.outputs[0].slices]
+
+
+class Expansion(NamedTuple):
+    nodes: list[Node]
+    results: dict[Value, Value]  # for each wanted output of the composite, the value that it is
+
+
+def expansion(node: Node, ways: Mapping[Name, int], wanted: Sequence[Value]) -> Expansion:
+    trace = Trace(scope=node.scope, deriving=node)
+    with tracing(trace):
+        results = dict(zip(node.outputs, expand(node.op, node.inputs, dict(ways)), strict=True))
+        traced = [inner for inner in trace.nodes if isinstance(inner, Node)]
+        trace.nodes = []
+        literals = {
+            x: Literal(x.data.tobytes(), x.spec)()
+            for x in free_values(traced)
+            if x.data is not None and x not in node.inputs
+        }
+    for inner in traced:
+        inner.inputs = tuple(literals.get(x, x) for x in inner.inputs)
+
+    live, nodes = {results[y] for y in wanted}, []
+    for inner in reversed([*(n for n in trace.nodes if isinstance(n, Node)), *traced]):
+        if not live.isdisjoint(inner.outputs):
+            live.update(inner.inputs)
+            nodes.append(inner)
+    nodes.reverse()
+    inherit(node, nodes, [(results.get(value, value), dims) for value, dims in operands(node)])
+    return Expansion(nodes, {y: results[y] for y in wanted})

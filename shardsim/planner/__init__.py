@@ -1,0 +1,1 @@
+"""From a graph to a program: choosing each op's cuts, lowering, and pipelining."""

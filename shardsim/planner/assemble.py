@@ -1,0 +1,268 @@
+"""From the straight line to a program: what runs on which stage, how often, and in what order.
+
+A stage runs its instructions before the micro-batches, for each of them, or after them all.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from shardsim.errors import PlanError
+from shardsim.graph.ir import Graph, Value
+from shardsim.layout import axes as ax
+from shardsim.layout.layout import Cut, Layout
+from shardsim.planner.dimensions import batch_size, coupling_error
+from shardsim.planner.lower import Lowered
+from shardsim.planner.options import Options
+from shardsim.planner.schedules import schedule_of
+from shardsim.planner.split import Splitter
+from shardsim.planner.stages import chunks_of
+from shardsim.program.ir import (
+    Accumulate,
+    Buffer,
+    Input,
+    Instruction,
+    Label,
+    Output,
+    Program,
+    Resident,
+    Section,
+    Send,
+    Task,
+    Transfer,
+)
+from shardsim.program.order import waves
+
+
+class _Place(NamedTuple):
+    time: Literal["before", "forward", "backward", "weights", "after"]
+    chunk: int  # outside the loop, the stage
+    turn: int | None  # outside the loop, counts the waits for other stages; inside, see `_place`
+
+
+class _Unschedulable(Exception):
+    """A loop of the model's own waits for its result, so its passes must stay in their order."""
+
+
+def assemble(graph: Graph, lowered: Lowered, options: Options) -> Program:
+    own = 1 + max((node.scope.micro_batch or 0 for node in graph.nodes), default=0)
+    if own > 1 and options.micro_batches > 1:
+        raise PlanError("PipelineCell splits the batch already. Leave micro_batch out.")
+    try:
+        program = _Assembler(graph, lowered, options, own).program()
+    except _Unschedulable:
+        program = _Assembler(graph, lowered, options, 1).program()
+    if not isinstance(options.schedule, str):
+        for _ in waves(program):  # raises on a deadlock
+            pass
+    return program
+
+
+class _Assembler:
+    def __init__(self, graph: Graph, lowered: Lowered, options: Options, own_loop: int) -> None:
+        self.graph, self.lowered, self.options, self.own_loop = graph, lowered, options, own_loop
+        self.chunks = chunks_of(graph, lowered, options)
+        self.sections: dict[_Place, list[Instruction]] = defaultdict(list)
+        self.made_at: dict[Buffer, _Place] = {}
+        self.totals: set[Buffer] = set()  # complete only after the loop
+        self.copies: dict[tuple[Buffer, int], Buffer] = {}
+        self.turns: dict[tuple[str, int], int] = defaultdict(int)
+        self.inputs: list[Input] = []
+        self.state = set(graph.reads.values())
+        self.sources = {
+            x: i for i, x in enumerate([*graph.arguments, *graph.feeds, *graph.constants])
+        }
+
+    def program(self) -> Program:
+        for instruction, is_moved in _hoisted(self.lowered.instructions):
+            stays = is_moved and instruction.inputs[0] not in self.totals
+            place = self.made_at[instruction.inputs[0]] if stays else self._place(instruction)
+            stage = self._stage(place)
+            inputs = tuple([self._on(stage, buffer) for buffer in instruction.inputs])
+            is_same = inputs == instruction.inputs
+            self.sections[place].append(
+                instruction if is_same else replace(instruction, inputs=inputs)
+            )
+            for buffer in instruction.outputs:
+                self.made_at[buffer] = place
+            if isinstance(instruction, Accumulate):
+                self.totals.update(instruction.outputs)
+
+        results = iter(self.lowered.results)
+        outputs = [self._output(next(results)) for _ in self.graph.outputs]
+        updated = dict(zip(self.graph.writes, results, strict=True))
+        resting = {value: buffer for buffer, value in self.lowered.inputs.items()}
+        state = []
+        for key, value in self.graph.reads.items():
+            new = updated.get(key)
+            stage = self._stage_of(resting[value], new)
+            buffer = self._on(stage, resting[value])
+            state.append(Resident(stage, buffer, new and self._on(stage, new)))
+        options = self.options
+        return Program(
+            options.stage_devices,
+            options.micro_batches,
+            self._schedule(),
+            self.inputs,
+            state,
+            outputs,
+            options.reporter,
+        )
+
+    def _stage(self, place: _Place) -> int:
+        return place.chunk % self.options.stages
+
+    def _stage_of(self, *buffers: Buffer | None) -> int:
+        return next((self._stage(self.made_at[b]) for b in buffers if b in self.made_at), 0)
+
+    def _output(self, buffer: Buffer) -> Output:
+        stage = self._stage_of(buffer)
+        return Output(stage, self._on(stage, buffer))
+
+    def _place(self, instruction: Instruction) -> _Place:
+        """In the loop, `turn` is None for what every micro-batch runs, else the model's own pass."""
+        node = self.lowered.nodes.get(instruction)
+        is_reduction = isinstance(instruction, Transfer) and instruction.inputs[0].layout.pending
+        chunk = (
+            self.chunks[node]
+            if node and not is_reduction
+            else self._chunk_of(instruction.inputs[0])
+        )
+        turn = node.scope.micro_batch if node and self.own_loop > 1 else None
+        sources = [self._ready_at(x) for x in instruction.inputs if x in self.made_at]
+        is_late = any(place.time == "after" for place in sources)
+        reads_loop = any(place.time not in ("before", "after") for place in sources)
+        is_timed = self.options.micro_batches > 1 and any(
+            buffer.layout.micro_batches > 1 for buffer in instruction.inputs + instruction.outputs
+        )
+        if is_late and turn is not None:
+            raise _Unschedulable
+        if is_late and is_timed:
+            raise coupling_error(f"{instruction.label.source}, {instruction.label.name}")
+        is_repeated = self.options.micro_batches > 1 and (
+            reads_loop or not self.lowered.passing.isdisjoint(instruction.outputs)
+        )
+        if not is_late and (is_timed or is_repeated or turn is not None):
+            is_forward = (node.scope.phase if node else instruction.label.phase) == "forward"
+            is_forward = is_forward and all(place.time != "backward" for place in sources)
+            return _Place("forward" if is_forward else "backward", chunk, turn)
+
+        time: Literal["before", "after"] = "after" if is_late or reads_loop else "before"
+        stage = chunk % self.options.stages
+        waits = [
+            (place.turn or 0) + 1
+            for place in sources
+            if place.time == time and place.chunk != stage
+        ]
+        self.turns[time, stage] = max([self.turns[time, stage], *waits])
+        return _Place(time, stage, self.turns[time, stage])
+
+    def _ready_at(self, buffer: Buffer) -> _Place:
+        place = self.made_at[buffer]
+        return _Place("after", self._stage(place), 0) if buffer in self.totals else place
+
+    def _chunk_of(self, buffer: Buffer) -> int:
+        return self.made_at[buffer].chunk if buffer in self.made_at else 0
+
+    def _on(self, stage: int, buffer: Buffer) -> Buffer:
+        """The buffer, or its copy on this stage. State rests on the stage that first reads it."""
+        if buffer not in self.made_at and self.lowered.inputs[buffer] in self.state:
+            self.made_at[buffer] = _Place("before", stage, 0)
+        place = self.made_at.get(buffer)
+        if place and self._stage(place) == stage:
+            return buffer
+        if (buffer, stage) not in self.copies:
+            copy = self.copies[buffer, stage] = replace(buffer)
+            if place is None:
+                value = self.lowered.inputs[buffer]
+                self.inputs.append(Input(self.sources[value], stage, copy, self._fed(value, copy)))
+            else:
+                place = self._ready_at(buffer)
+                last = self.sections[place][-1].label if self.sections[place] else None
+                label = Label(buffer.name, *last[1:]) if last else Label(buffer.name, "", "forward")
+                self.sections[place].append(Send((buffer,), (copy,), label, stage))
+        return self.copies[buffer, stage]
+
+    def _fed(self, value: Value, buffer: Buffer) -> Layout:
+        """In data_parallel mode the graph has one rank's shapes, and the caller all ranks' rows."""
+        devices, shape = self.options.devices, value.shape
+        is_rows = value in self.graph.arguments and shape[:1] == (batch_size(self.graph),)
+        if not (self.options.split_inputs and is_rows):
+            return buffer.layout
+        whole = Layout.whole((shape[0] * devices, *shape[1:]), devices)
+        return whole.with_cut(0, Cut((ax.Axis(1, devices),)))
+
+    def _schedule(self) -> list[list[Task]]:
+        count = max(self.own_loop, self.options.micro_batches)
+        slots = schedule_of(self.options, count) if count > 1 else [[]] * self.options.stages
+        if any(slot.work == "weights" for slot in slots[-1]):
+            self._split_backward()
+        tasks: dict[str, list[list[Task]]] = {
+            time: [[] for _ in slots] for time in ("before", "after")
+        }
+        looped = {}
+        for place in sorted(self.sections, key=lambda place: place.turn or 0):
+            stage, instructions = self._stage(place), self.sections[place]
+            if place.time == "before" or place.time == "after":
+                tasks[place.time][stage].append(Task(Section(stage, "once", stage, instructions)))
+            elif instructions:
+                looped[place] = Section(stage, place.time, place.chunk, instructions)
+        is_own = self.own_loop > 1
+        middles = [
+            [
+                Task(looped[key], None if is_own else micro_batch)  # type: ignore[index]
+                for work, micro_batch, chunk in own
+                if (key := (work, chunk, micro_batch if is_own else None)) in looped
+            ]
+            for own in slots
+        ]
+        return [a + b + c for a, b, c in zip(tasks["before"], middles, tasks["after"], strict=True)]
+
+    def _split_backward(self) -> None:
+        readers = defaultdict(set)
+        for place, instructions in self.sections.items():
+            for instruction in instructions if place.time != "after" else ():
+                for buffer in instruction.inputs:
+                    readers[buffer].add(place)
+        splitter = Splitter()
+        for place in [place for place in self.sections if place.time == "backward"]:
+            made = [y for instruction in self.sections[place] for y in instruction.outputs]
+            urgent = [y for y in made if readers[y] - {place}]
+            late = place._replace(time="weights")
+            self.sections[place], self.sections[late] = splitter.split(self.sections[place], urgent)
+
+
+def _hoisted(instructions: list[Instruction]) -> Iterator[tuple[Instruction, bool]]:
+    """The instructions, and whether each was moved: a reduction follows its operand at once."""
+    followers = defaultdict(list)
+    rest = []
+    totals = {y for one in instructions if isinstance(one, Accumulate) for y in one.outputs}
+    for one in instructions:
+        is_reduction = (
+            isinstance(one, Transfer) and one.move.kind != "Spread" and one.inputs[0].layout.pending
+        )
+        is_joining = (
+            isinstance(one, Transfer)
+            and one.move.kind == "Spread"
+            and ax.in_time(one.inputs[0].layout.cut_axes)
+        )
+        if isinstance(one, Accumulate) or (
+            (is_reduction or is_joining) and one.inputs[0] not in totals
+        ):
+            followers[one.inputs[0]].append(one)
+        else:
+            rest.append(one)
+
+    def with_followers(one: Instruction, is_moved: bool) -> Iterator[tuple[Instruction, bool]]:
+        yield one, is_moved
+        for buffer in one.outputs:
+            for follower in followers.pop(buffer, ()):
+                yield from with_followers(follower, True)
+
+    made = {y for one in instructions for y in one.outputs}
+    for buffer in [x for x in followers if x not in made]:
+        for follower in followers.pop(buffer):
+            yield from with_followers(follower, False)
+    for one in rest:
+        yield from with_followers(one, False)

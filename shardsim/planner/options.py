@@ -1,0 +1,63 @@
+"""What the planner is asked for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from shardsim.cost.model import Costs
+from shardsim.layout import axes as ax
+from shardsim.layout.axes import Axes
+
+Mode: TypeAlias = Literal["stand_alone", "data_parallel", "semi_auto", "auto"]
+# Per stage, its tasks in order: (work, micro-batch), or with several chunks (work, micro, chunk).
+Order: TypeAlias = Sequence[Sequence[tuple[str, int] | tuple[str, int, int]]]
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """A stage's ranks as a grid: data, then context, then tensor parallelism, the innermost."""
+
+    dp: int = 1
+    cp: int = 1
+    tp: int = 1
+
+    @property
+    def axes(self) -> tuple[Axes, Axes, Axes]:
+        dp, cp, tp = (ax.merged([axis]) for axis in ax.grid((self.dp, self.cp, self.tp)))
+        return dp, cp, tp
+
+
+@dataclass(frozen=True)
+class Options:
+    """With every outer choice made: only the ops' own cuts may still be open."""
+
+    devices: int
+    mode: Mode
+    costs: Costs
+    memory_limit: int
+    mesh: Mesh | None = None
+    sequence_parallel: bool = False
+    tp_overlap: bool = False
+    stages: int = 1
+    interleaving: int = 1
+    # Layers per chunk; "even" and "balanced" work them out. Cells' own stages come first.
+    boundaries: Literal["even", "balanced"] | tuple[int, ...] = "even"
+    schedule: str | Order | Callable[[int, int], Order] = "1f1b"
+    micro_batches: int = 1
+    zero_stage: int = 0
+    zero_group: int | None = None  # cut a weight at most this many more ways
+    reporter: int = 0
+    split_inputs: bool = False  # in data_parallel mode, each rank gets its own rows
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether strategies apply. Otherwise each rank runs the whole graph on its own values."""
+        return self.devices > 1 and self.mode in ("semi_auto", "auto")
+
+    @property
+    def stage_devices(self) -> int:
+        return self.devices // self.stages
+
+    @property
+    def chunks(self) -> int:
+        return self.stages * self.interleaving

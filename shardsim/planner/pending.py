@@ -1,0 +1,108 @@
+"""Putting reductions off: through ops that are linear in a sum, and until gradients are added."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from shardsim.dtypes import promote
+from shardsim.graph.ir import Node, Value
+from shardsim.layout import axes as ax
+from shardsim.layout.axes import Axes
+from shardsim.layout.layout import Layout
+from shardsim.layout.moves import spread
+from shardsim.planner.sharding import Sharding, layouts, workable
+from shardsim.planner.versions import Cause, Versions
+from shardsim.program.ir import Buffer, Compute
+
+
+def carried(
+    node: Node, sharding: Sharding, versions: Versions, uses: Mapping[Value, int]
+) -> tuple[Sequence[int], Axes]:
+    """The operands whose pending sum passes through the op, and the axes of that sum."""
+    held = [versions.held[x][-1].layout for x in node.inputs]
+    if not any(layout.pending for layout in held):
+        return (), ()
+    reads, writes = layouts(node, sharding)
+    if any(layout.reduction != "sum" for layout in (*held, *writes)):
+        return (), ()
+    taken = workable(node, sharding).all_axes
+    for group in node.op.linear(*(x.spec for x in node.inputs)):
+        terms = [node.inputs[i] for i in group]
+        space = ax.in_space(held[group[0]].pending)
+        is_worthwhile = (
+            all(ax.independent(axis, taken) for axis in space)
+            and all(held[i].settled == reads[i] for i in group)
+            and len({held[i].pending for i in group}) == 1
+            and all(uses[x] == 1 and node.inputs.count(x) == terms.count(x) for x in terms)
+            and sum(y.shard_size for y in writes) <= sum(reads[i].shard_size for i in group)
+        )
+        axes = space if is_worthwhile else ()
+        # A block cannot wait for the other micro-batches. Elsewhere they are added up at once.
+        if versions.in_block and not ax.in_time(taken):
+            axes += _time_in(held[i] for i in group)
+        if axes:
+            return group, axes
+    return (), ()
+
+
+def why_pending(node: Node, layout: Layout, sharding: Sharding) -> str:
+    """In the words of the user's op, also where a gradient or an expansion is what reduces."""
+    factors = sorted(f for f in node.factors.reduced if ax.in_space(sharding.axes[f]))
+    while node.parent:
+        factors, node = [tied for f in factors for tied in node.inherited[f][:1]], node.parent
+    return f"{layout.reduction} over the cut {' and '.join(map(node.factors.describe, factors))}"
+
+
+def summed(
+    node: Node, parts: list[Buffer], home: Layout, versions: Versions, cause: Cause, is_looped: bool
+) -> Buffer:
+    """Add gradients where they lie, so that what is pending in several is reduced once.
+
+    `is_looped` says that the parts come from the micro-batches of a loop in the model.
+    """
+
+    def added(terms: list[Buffer]) -> Buffer:
+        if len(terms) == 1:
+            return terms[0]
+        total = replace(terms[0], dtype=promote(*(term.dtype for term in terms)), value=0)
+        if terms[0] in versions.causes:
+            versions.causes[total] = versions.causes[terms[0]]
+        versions.instructions.append(Compute(tuple(terms), (total,), cause.label, node.op))
+        return total
+
+    def over_time(part: Buffer) -> Buffer:
+        if versions.options.zero_stage >= 2 and part.role == "gradient":
+            return versions.moved(part, home, cause)
+        return versions.accumulated([part]) if ax.in_time(part.layout.pending) else part
+
+    if len(parts) == 1:
+        return parts[0]
+    if not versions.in_block and (is_looped or _time_in(part.layout for part in parts)):
+        parts = [over_time(part) for part in parts]  # first, as tied weights may be stages apart
+    parts = [(versions.accumulated if is_looped else added)(group) for group in _by_layout(parts)]
+    widest = max((part.layout for part in parts), key=lambda x: (x.shard_size, ax.ways(x.pending)))
+    parts = [
+        versions.spread(part, widest, cause)
+        if part.layout != widest
+        and ax.in_space(part.layout.pending)
+        and spread(part.layout, widest)
+        else part
+        for part in parts
+    ]
+    parts = [added(group) for group in _by_layout(parts)]
+    if len(parts) > 1:
+        if home.micro_batches == 1:
+            home = home.with_pending(_time_in(part.layout for part in parts))
+        parts = [added([versions.moved(part, home, cause) for part in parts])]
+    return parts[0]
+
+
+def _by_layout(buffers: Iterable[Buffer]) -> list[list[Buffer]]:
+    groups = defaultdict(list)
+    for buffer in buffers:
+        groups[buffer.layout].append(buffer)
+    return list(groups.values())
+
+
+def _time_in(held: Iterable[Layout]) -> Axes:
+    return tuple({axis for layout in held for axis in ax.in_time(layout.pending)})

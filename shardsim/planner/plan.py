@@ -1,0 +1,54 @@
+"""The planner from top to bottom."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from shardsim.cost.simulate import Estimate, simulate
+from shardsim.graph.ir import Graph, Node
+from shardsim.planner.assemble import assemble
+from shardsim.planner.assign import Assignment, assign, given_cuts
+from shardsim.planner.lower import lower
+from shardsim.planner.options import Options
+from shardsim.planner.search.per_op import Certificate, search
+from shardsim.planner.sharding import Sharding
+from shardsim.program.ir import Program
+
+
+@dataclass
+class Planned:
+    graph: Graph
+    options: Options
+    assignment: Assignment
+    program: Program
+    search: Certificate | None = None
+    parallel: dict[str, Any] = field(default_factory=dict)  # the job keys that apply
+
+    @property
+    def fits(self) -> bool:
+        return self.estimate.peak_bytes <= self.options.memory_limit
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return simulate(self.program, self.options.costs)
+
+
+def make_plan(graph: Graph, options: Options) -> Planned:
+    given = given_cuts(graph, options)
+    # Tensor parallelism says how many ways to cut, not where: without strategies, search that.
+    is_open = options.mode == "auto" or (options.mesh and options.mesh.tp > 1 and not given)
+    if not is_open:
+        return realise(graph, options, given, {})
+    searched, certificate = search(graph, options, given)
+    planned = realise(graph, options, given, searched)
+    planned.search = certificate if options.mode == "auto" else None
+    return planned
+
+
+def realise(
+    graph: Graph, options: Options, given: dict[Node, Sharding], searched: dict[Node, Sharding]
+) -> Planned:
+    assignment = assign(graph, options, given, searched)  # every node has cuts
+    lowered = lower(graph, assignment, options)  # kernels on shards, and transfers between them
+    program = assemble(graph, lowered, options)  # stages, micro-batches and their order
+    return Planned(graph, options, assignment, program)

@@ -1,0 +1,182 @@
+"""The `parallel` keys of a job or of `ms.plan`, checked and turned into the planner's options."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from math import prod
+from typing import Any
+
+from shardsim.cost.model import Costs
+from shardsim.errors import ArgumentError, LimitError, PlanError
+from shardsim.files.documents import suggest
+from shardsim.planner.options import Mesh, Mode, Options, Order
+from shardsim.planner.schedules import SCHEDULES
+
+MAX_DEVICES = 65_536
+_DEGREES = ("dp", "tp", "pp", "cp")
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """None stands for a key that is not given."""
+
+    dp: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    cp: int | None = None
+    ep: int | None = None
+    micro_batch: int | None = None
+    schedule: str | Order | Callable[[int, int], Order] | None = None
+    interleaving: int | None = None
+    stage_layers: tuple[int, ...] | str | None = None
+    zero_stage: int | None = None
+    sequence_parallel: bool | None = None
+    tp_overlap: bool | None = None
+    recompute: str | None = None
+
+    @staticmethod
+    def of(keys: Mapping[str, Any]) -> "Parallel":
+        known = [field.name for field in fields(Parallel)]
+        for key, value in keys.items():
+            if key not in known:
+                raise ArgumentError(f"parallel has no key {key!r}. {suggest(key, known)}")
+            _check(key, value)
+        layers = keys.get("stage_layers")
+        return Parallel(
+            **{**keys, "stage_layers": tuple(layers) if isinstance(layers, list) else layers}
+        )
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Request:
+    devices: int
+    mode: Mode
+    costs: Costs
+    parallel: Parallel
+    memory_limit: int
+    micro_batches: int | None = None  # their number, where the context gives that and not a size
+    zero_group: int | None = None
+    reporter: int = 0
+    split_inputs: bool = False
+
+    def __post_init__(self) -> None:
+        if type(self.devices) is not int or self.devices < 1:
+            raise ArgumentError(f"devices must be a positive integer, not {self.devices!r}.")
+        if self.devices > MAX_DEVICES:
+            raise LimitError(
+                f"{self.devices:,} devices are asked for; the limit is {MAX_DEVICES:,}."
+            )
+
+
+def options_for(request: Request, parallel: Parallel, batch: int | None) -> Options:
+    """Keys that `parallel` leaves open take their defaults."""
+    devices, stages = request.devices, parallel.pp or 1
+    if request.mode == "data_parallel":
+        _check_data_parallel(parallel, devices)
+    mesh = _mesh(parallel, devices) if request.mode != "data_parallel" else None
+    interleaving = parallel.interleaving or (2 if parallel.schedule == "interleaved-1f1b" else 1)
+    micro_batches = request.micro_batches or 1
+    if parallel.micro_batch and batch:
+        replicas = mesh.dp if mesh else 1 if request.mode == "data_parallel" else devices // stages
+        micro_batches = -(-batch // (replicas * parallel.micro_batch))
+    layers: Any = parallel.stage_layers or "even"
+    return Options(
+        devices=devices,
+        mode=request.mode,
+        costs=request.costs,
+        mesh=mesh,
+        sequence_parallel=bool(parallel.sequence_parallel),
+        tp_overlap=bool(parallel.tp_overlap),
+        stages=stages,
+        interleaving=interleaving if stages > 1 else 1,
+        boundaries=layers,
+        schedule=parallel.schedule or "1f1b",
+        micro_batches=min(micro_batches, batch or 1),
+        zero_stage=parallel.zero_stage or 0,
+        zero_group=request.zero_group,
+        memory_limit=request.memory_limit,
+        reporter=request.reporter,
+        split_inputs=request.split_inputs,
+    )
+
+
+def keys_of(options: Options, parallel: Parallel) -> dict[str, Any]:
+    """The job keys that apply to a plan: those that were given, and the defaults that matter."""
+    keys: dict[str, Any] = {}
+    if mesh := options.mesh:
+        keys |= {"dp": mesh.dp, "tp": mesh.tp, "pp": options.stages, "cp": mesh.cp}
+    elif options.mode == "data_parallel":
+        keys["dp"] = options.devices
+    keys |= parallel.given
+    if options.stages > 1 or "schedule" in keys:
+        schedule = options.schedule
+        keys["schedule"] = schedule if isinstance(schedule, str) else "custom"
+    if options.interleaving > 1:
+        keys["interleaving"] = options.interleaving
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()}
+
+
+def _mesh(parallel: Parallel, devices: int) -> Mesh | None:
+    """None where no key says how a stage's devices are to be used."""
+    degrees = {key: parallel.given[key] for key in _DEGREES if key in parallel.given}
+    product = prod(degrees.values())
+    is_open = not degrees.keys() - {"pp"} and product < devices
+    if devices % product or not (is_open or product == devices):
+        listed = " x ".join(f"{key}={value}" for key, value in degrees.items())
+        raise PlanError(
+            f"parallel: {listed} makes {product} devices, but devices is {devices}. "
+            f"{_repaired(degrees, devices)} would work."
+        )
+    mesh = (
+        None
+        if is_open or not degrees
+        else Mesh(parallel.dp or 1, parallel.cp or 1, parallel.tp or 1)
+    )
+    replicas = mesh.dp if mesh else devices // product
+    if parallel.ep and replicas % parallel.ep:
+        fitting = max(n for n in range(1, parallel.ep) if replicas % n == 0)
+        raise PlanError(
+            f"parallel: experts are spread over data-parallel replicas, so ep={parallel.ep} must "
+            f"divide dp={replicas}. ep={fitting} would work."
+        )
+    return mesh
+
+
+def _repaired(degrees: dict[str, int], devices: int) -> str:
+    """Each degree lowered until it fits, and data parallelism over the rest."""
+    fitted, left = {}, devices
+    for key, wish in degrees.items():
+        if key != "dp":
+            fitted[key] = max(n for n in range(1, min(wish, left) + 1) if left % n == 0)
+            left //= fitted[key]
+    return ", ".join(f"{key}={value}" for key, value in {"dp": left, **fitted}.items())
+
+
+def _check_data_parallel(parallel: Parallel, devices: int) -> None:
+    usable = {"dp": devices, "tp": 1, "pp": 1, "cp": 1, "ep": 1, "zero_stage": 0}
+    for key, value in parallel.given.items():
+        if value != usable.get(key, value):
+            raise PlanError(
+                f"parallel: in data_parallel mode every rank runs the whole model, so {key} cannot "
+                f"be {value}. Use mode semi_auto, or {key}={usable[key]}."
+            )
+
+
+def _check(key: str, value: Any) -> None:
+    choices: dict[str, tuple[Any, ...]] = {
+        "schedule": tuple(SCHEDULES),
+        "stage_layers": ("even", "balanced"),
+        "zero_stage": (0, 1, 2, 3),
+        "sequence_parallel": (False, True),
+        "tp_overlap": (False, True),
+        "recompute": ("none", "selective", "full"),
+    }
+    if value is None or (key in ("schedule", "stage_layers") and not isinstance(value, str | int)):
+        return
+    if key in choices and value not in choices[key]:
+        raise ArgumentError(f"parallel.{key} is one of {choices[key]}, not {value!r}.")
+    if key not in choices and (type(value) is not int or value < 1):
+        raise ArgumentError(f"parallel.{key} must be a positive integer, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Choosing the strategies that were left open."""

@@ -1,0 +1,156 @@
+"""An op's cuts, by factor, and the layouts that follow from them."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from shardsim.graph.factors import Dim, Dims, Factors, factors_in
+from shardsim.graph.ir import Node
+from shardsim.layout import axes as ax
+from shardsim.layout.axes import Axes
+from shardsim.layout.layout import Cut, Layout, Shape
+
+
+class Sharding(NamedTuple):
+    axes: tuple[Axes, ...]  # per factor
+    devices: int
+    # Per factor, the number of granules that its cut counts in; 0 for single positions.
+    units: tuple[int, ...] = ()
+
+    @staticmethod
+    def uncut(factors: Factors, devices: int) -> "Sharding":
+        return Sharding(((),) * len(factors.sizes), devices)
+
+    @property
+    def all_axes(self) -> Axes:
+        return tuple(axis for axes in self.axes for axis in axes)
+
+    def units_of(self, factor: int) -> int:
+        return self.units[factor] if self.units else 0
+
+    def with_axes(self, factor: int, axes: Axes) -> "Sharding":
+        return self._replace(axes=(*self.axes[:factor], axes, *self.axes[factor + 1 :]))
+
+
+class Layouts(NamedTuple):
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+
+
+def layouts(node: Node, sharding: Sharding) -> Layouts:
+    """What the op reads and writes, once the cuts that it cannot work under are taken out."""
+    return nominal_layouts(node.factors, workable(node, sharding))
+
+
+@lru_cache(maxsize=1 << 16)
+def nominal_layouts(factors: Factors, sharding: Sharding) -> Layouts:
+    sharding = _expressible(factors, sharding)
+
+    def layout(dims: Dims, shape: Shape, reduced: Iterable[int] = ()) -> Layout:
+        cuts = tuple(_cut(dim, factors, sharding) for dim in dims)
+        pending = tuple(axis for factor in reduced for axis in sharding.axes[factor])
+        return Layout(shape, cuts, sharding.devices, pending, factors.reduction)
+
+    return Layouts(
+        tuple(map(layout, factors.inputs, factors.input_shapes)),
+        tuple(
+            layout(dims, shape, factors.reduced - factors.whole - factors_in(dims))
+            for dims, shape in zip(factors.outputs, factors.output_shapes, strict=True)
+        ),
+    )
+
+
+def cut_wholes(node: Node, sharding: Sharding) -> list[int]:
+    """The factors that are cut although the kernel needs them whole."""
+    return [factor for factor in sorted(node.factors.whole) if sharding.axes[factor]]
+
+
+def is_expanded(node: Node, sharding: Sharding) -> bool:
+    return node.op.has_expand and (not node.op.has_kernel or bool(cut_wholes(node, sharding)))
+
+
+def workable(node: Node, sharding: Sharding) -> Sharding:
+    if node.factors.whole and not node.op.has_expand:
+        for factor in cut_wholes(node, sharding):
+            sharding = sharding.with_axes(factor, ())
+    return sharding
+
+
+def inherited(node: Node, parent: Sharding) -> Sharding:
+    """The cuts of a node that stands in for its parent."""
+    assert node.parent is not None
+    return _inherited(
+        node.factors, node.inherited, node.parent.factors, workable(node.parent, parent)
+    )
+
+
+@lru_cache(maxsize=1 << 16)
+def _inherited(
+    factors: Factors, ties: tuple[tuple[int, ...], ...], theirs: Factors, parent: Sharding
+) -> Sharding:
+    parent = _expressible(theirs, parent)
+    axes, units = [], []
+    for size, tie in zip(factors.sizes, ties, strict=True):
+        cut = _cut(Dim(tie), theirs, parent)
+        count = prod(theirs.sizes[factor] for factor in tie) // cut.granule
+        is_coarse = cut.granule > 1 and size % count == 0
+        axes.append(cut.axes)
+        units.append(count if is_coarse else 0)
+    return Sharding(tuple(axes), parent.devices, tuple(units))
+
+
+def following(factors: Factors, given: Sequence[tuple[Dims, Layout]], devices: int) -> Sharding:
+    """The cuts that leave these tensors where they are; the earlier ones win a conflict."""
+    cut = [(dims, layout) for dims, layout in given if ax.in_space(layout.cut_axes)]
+    sharding = Sharding.uncut(factors, cut[0][1].devices if cut else devices)
+    for dims, layout in cut:
+        if layout.devices != sharding.devices:
+            continue
+        for dim, own in zip(dims, layout.cuts, strict=True):
+            for factor, axes in distributed(own.axes, dim, factors):
+                axes = ax.in_space(axes)
+                is_free = all(ax.independent(axis, sharding.all_axes) for axis in axes)
+                if is_free and not sharding.axes[factor]:
+                    sharding = sharding.with_axes(factor, axes)
+    return sharding
+
+
+def distributed(axes: Axes, dim: Dim, factors: Factors) -> list[tuple[int, Axes]]:
+    """A dimension's axes shared among its factors: each is used up before the next is cut."""
+    shares = []
+    for factor in dim.factors:
+        seam = ax.split(axes, factors.sizes[factor]) if factor != dim.factors[-1] else None
+        own, axes = seam or (axes, ())
+        shares.append((factor, own))
+    return shares
+
+
+def _cut(dim: Dim, factors: Factors, sharding: Sharding) -> Cut:
+    cut = [i for i, factor in enumerate(dim.factors) if sharding.axes[factor]]
+    if not cut:
+        return Cut()
+    axes = tuple(axis for factor in dim.factors for axis in sharding.axes[factor])
+    if dim.is_parts:
+        return Cut(axes)
+    last, inner = dim.factors[cut[-1]], dim.factors[cut[-1] + 1 :]
+    granule = factors.sizes[last] // units if (units := sharding.units_of(last)) else 1
+    return Cut(axes, max(1, granule * prod(factors.sizes[f] for f in inner)), dim.window)
+
+
+def _expressible(factors: Factors, sharding: Sharding) -> Sharding:
+    """A shard must be a box, so within a dimension only a used-up factor lets the next be cut.
+
+    A cut that breaks this moves to the factor in front if that has room, and else is given up.
+    """
+    compound = [d for dims in factors.inputs + factors.outputs for d in dims if len(d.factors) > 1]
+    for dim in compound:
+        for i, factor in enumerate(dim.factors):
+            size, own = factors.sizes[factor], sharding.axes[factor]
+            stray = [later for later in dim.factors[i + 1 :] if sharding.axes[later]]
+            if stray and ax.ways(own) != size:
+                joined = own + sharding.axes[stray[0]]
+                if size % ax.ways(joined) == 0 and factor not in factors.whole:
+                    sharding = sharding.with_axes(factor, joined)
+                return _expressible(factors, sharding.with_axes(stray[0], ()))
+    return sharding

@@ -1,0 +1,158 @@
+"""The buffers that hold each value, and the transfers that make another when it is needed."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from shardsim import dtypes
+from shardsim.graph.ir import Value
+from shardsim.layout import axes as ax
+from shardsim.layout.layout import Cut, Layout
+from shardsim.layout.moves import REDUCING, Move, moved_axes, plan_moves, spread, traffic
+from shardsim.planner.options import Options
+from shardsim.program.ir import Accumulate, Buffer, Instruction, Label, Transfer
+
+
+class Cause(NamedTuple):
+    """The op that a transfer is charged to, and why it is needed."""
+
+    label: Label
+    reason: str
+
+
+class NeedsAllMicroBatches(Exception):
+    """A block would have to wait for the other micro-batches, so it cannot stay a block."""
+
+
+@dataclass
+class Versions:
+    options: Options
+    in_block: bool = False
+    instructions: list[Instruction] = field(default_factory=list)
+    held: dict[Value, list[Buffer]] = field(default_factory=dict)
+    causes: dict[Buffer, Cause] = field(default_factory=dict)  # of pending reductions
+    # Copies that are made again for each pass and micro-batch, to save their memory in between.
+    passing: dict[Buffer, object] = field(default_factory=dict)
+    moment: object = None
+
+    def of(self, value: Value) -> list[Buffer]:
+        held = self.held[value]
+        return (
+            [b for b in held if self.passing.get(b, self.moment) == self.moment]
+            if self.passing
+            else held
+        )
+
+    def get(self, value: Value, layout: Layout, cause: Cause) -> Buffer:
+        """The value in this layout, from whichever version is nearest."""
+        versions = self.of(value)
+        for buffer in versions:
+            if buffer.layout == layout:
+                return buffer
+        source = versions[0]
+        if len(versions) > 1:
+            source = min(versions, key=lambda buffer: _distance(buffer.layout, layout))
+        result = self.moved(source, layout, cause)
+        if ax.without(layout.pending, source.layout.pending):
+            return result  # padded with zeros for this one use
+        if source.layout.pending != layout.pending:
+            self.held[value] = [b for b in self.held[value] if b is not source]  # reduced once
+        elif self._is_passing(source, result):
+            self.passing[result] = self.moment
+        self.held[value] = [*self.held[value], result]
+        return result
+
+    def moved(self, buffer: Buffer, layout: Layout, cause: Cause) -> Buffer:
+        if _crosses_time(buffer.layout, layout):
+            buffer = self.spread(buffer, _spread_over_time(buffer.layout), cause)
+        time = ax.in_time(buffer.layout.pending)
+        if time and not ax.in_time(layout.pending):
+            if (
+                self.options.zero_stage >= 2
+                and buffer.role == "gradient"
+                and layout.micro_batches == 1
+            ):
+                # Scattering each micro-batch's part keeps the accumulator small.
+                stays = replace(
+                    layout, pending=layout.pending + time, reduction=buffer.layout.reduction
+                )
+                buffer = self.moved(buffer, stays, cause)
+            buffer = self.accumulated([buffer])
+        if ax.without(layout.pending, buffer.layout.pending):
+            kept = ax.without(layout.pending, ax.without(layout.pending, buffer.layout.pending))
+            return self.spread(self.moved(buffer, layout.with_pending(kept), cause), layout, cause)
+        for move in plan_moves(buffer.layout, layout):
+            buffer = self._transfer(buffer, move, cause)
+        return buffer
+
+    def spread(self, buffer: Buffer, layout: Layout, cause: Cause) -> Buffer:
+        move = spread(buffer.layout, layout)
+        assert move is not None, (buffer.layout, layout)
+        return self._transfer(buffer, move, cause)
+
+    def accumulated(self, parts: list[Buffer]) -> Buffer:
+        """The parts' sum over all micro-batches."""
+        if self.in_block:
+            raise NeedsAllMicroBatches
+        first = parts[0]
+        is_widened = first.dtype in dtypes.NARROW and self.options.costs.software.fp32_gradients
+        total = replace(
+            first,
+            layout=first.layout.with_pending(ax.in_space(first.layout.pending)),
+            dtype=dtypes.float32 if is_widened else first.dtype,
+        )
+        cause = self.causes.get(first)
+        if cause:
+            self.causes[total] = cause
+        label = cause.label if cause else Label(first.name, "", "backward")
+        self.instructions += [Accumulate((part,), (total,), label) for part in parts]
+        return total
+
+    def _transfer(self, buffer: Buffer, move: Move, cause: Cause) -> Buffer:
+        result = Buffer(move.target, buffer.dtype, buffer.role, buffer.name, buffer.value)
+        pending = self.causes.get(buffer, cause)
+        if move.target.pending:
+            self.causes[result] = pending
+        label, reason = pending if move.kind in REDUCING else cause
+        if move.kind not in REDUCING:
+            reason = f"{reason}: {_change(move)}"
+        self.instructions.append(Transfer((buffer,), (result,), label, move, reason))
+        return result
+
+    def _is_passing(self, source: Buffer, copy: Buffer) -> bool:
+        if source.role == "weight":
+            is_wanted = self.options.zero_stage == 3
+        else:
+            is_wanted = self.options.sequence_parallel and self.options.costs.software.regathers
+        return source in self.passing or (is_wanted and copy.shard_bytes > source.shard_bytes)
+
+
+def _distance(source: Layout, target: Layout) -> tuple[int, int]:
+    if _crosses_time(source, target):
+        return 2, 0
+    if ax.in_time(source.pending) or target.pending:
+        return 1, 0
+    return 0, traffic(plan_moves(source, target))
+
+
+def _crosses_time(source: Layout, target: Layout) -> bool:
+    return bool(ax.in_time(source.cut_axes) and ax.in_time(moved_axes(source, target)))
+
+
+def _spread_over_time(layout: Layout) -> Layout:
+    """Micro-batches are joined by adding them up, each with zeros in the others' rows."""
+    timed = [cut for cut in layout.cuts if ax.in_time(cut.axes)]
+    cuts = tuple(Cut() if cut in timed else cut for cut in layout.cuts)
+    return replace(layout, cuts=cuts, pending=layout.pending + timed[0].axes)
+
+
+def _change(move: Move) -> str:
+    source, target = move.source, move.target
+    if move.kind == "HaloExchange":
+        return "the borders of its neighbours' shards"
+    if source.devices != target.devices:
+        return (
+            f"cut {source.tiles} on {source.devices} devices to {target.tiles} on {target.devices}"
+        )
+    if source.tiles == target.tiles:
+        return f"cut {source.tiles} either way, but differently over the ranks"
+    return f"cut {source.tiles} to {target.tiles}"

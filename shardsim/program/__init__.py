@@ -1,0 +1,1 @@
+"""The lowered program that is executed, costed and reported: data only."""

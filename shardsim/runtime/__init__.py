@@ -1,0 +1,1 @@
+"""Running a program: one device executor, and the transports between its workers."""

@@ -1,0 +1,119 @@
+"""The device executor: runs a program for the ranks of one worker, and holds their state."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from shardsim.dtypes import Array
+from shardsim.errors import RunError
+from shardsim.graph.state import Initial
+from shardsim.layout import axes as ax
+from shardsim.layout.layout import Layout, Region
+from shardsim.program.ir import Accumulate, Buffer, Program
+from shardsim.program.order import Step, Unrolled
+from shardsim.runtime.actions import Action, RankFailure, Worker, prepare
+from shardsim.runtime.routes import Shards, Stage
+from shardsim.runtime.transport import Packing, Transport
+
+Pieces: TypeAlias = list[tuple[Region, Array]]
+# Called after each step with every slot that is alive, by its number.
+Observer: TypeAlias = Callable[[Step, dict[int, Shards]], None]
+
+
+class _Prepared(NamedTuple):
+    step: Step
+    action: Action
+    reads: tuple[int, ...]
+    frees: list[int]
+
+
+class Executor:
+    def __init__(
+        self,
+        program: Program,
+        packing: Packing,
+        index: int = 0,
+        transport: Transport | None = None,
+    ) -> None:
+        self.program = program
+        self.worker = Worker(index, packing, transport, program.stage_devices)
+        self.observer: Observer | None = None
+        self.state: dict[int, Shards] = {}
+        self._updated: dict[int, Shards] = {}
+        self._unrolled = Unrolled(program)
+        self._steps = self._prepared()
+
+    def put(self, index: int, content: Array | Initial) -> None:
+        """Give resident number `index` its value. Each rank makes or takes only its own slice."""
+        stage, buffer, _ = self.program.state[index]
+        self.state[self._unrolled.slot(buffer)] = self._scatter(content, stage, buffer.layout)
+
+    def get(self, index: int) -> Pieces:
+        stage, buffer, _ = self.program.state[index]
+        return self._collect(self.state, stage, buffer)
+
+    def step(self, inputs: Sequence[Array]) -> list[Pieces]:
+        """Run once. The state changes only with `commit`, so a step that fails loses nothing."""
+        slot, slots = self._unrolled.slot, dict(self.state)
+        for source, stage, buffer, layout in self.program.inputs:
+            for micro_batch in range(layout.micro_batches):
+                shards = self._scatter(inputs[source], stage, layout, micro_batch)
+                slots[slot(buffer, micro_batch)] = shards
+        with np.errstate(all="ignore"):
+            for step, action, reads, frees in self._steps:
+                try:
+                    results = action(*[slots.get(read) or {} for read in reads])
+                except RankFailure as failure:
+                    rank, cause = failure.args
+                    source = step.instruction.label.source
+                    raise RunError(f"{source}, {step.name}, on rank {rank}: {cause}") from cause
+                slots.update(zip(step.outputs, results, strict=True))
+                if self.observer:
+                    self.observer(step, slots)
+                for free in frees:
+                    del slots[free]
+        self._updated = {slot(old): slots[slot(new)] for _, old, new in self.program.state if new}
+        return [self._collect(slots, stage, buffer) for stage, buffer in self.program.outputs]
+
+    def commit(self) -> None:
+        self.state.update(self._updated)
+        self._updated = {}
+
+    def _stage(self, stage: int, micro_batch: int = 0) -> Stage:
+        return Stage(stage * self.program.stage_devices, micro_batch)
+
+    def _prepared(self) -> list[_Prepared]:
+        program, slot = self.program, self._unrolled.slot
+        results = [buffer for _, buffer in program.outputs]
+        results += [buffer for _, *both in program.state for buffer in both if buffer]
+        needed = {slot(y, m) for y in results for m in range(y.layout.micro_batches)}
+        action = cache(lambda instruction, stage: prepare(instruction, stage, self.worker))
+        prepared = []
+        for step in reversed(self._unrolled.steps):
+            instruction = step.instruction
+            is_timed = any(
+                b.layout.micro_batches > 1 for b in instruction.inputs + instruction.outputs
+            )
+            stage = self._stage(step.stage, step.micro_batch if is_timed else 0)
+            reads = step.inputs + step.outputs * isinstance(instruction, Accumulate)
+            frees = list(set(step.inputs + step.outputs) - needed)
+            needed.update(frees)
+            prepared.append(_Prepared(step, action(instruction, stage), reads, frees))
+        return prepared[::-1]
+
+    def _scatter(
+        self, content: Array | Initial, stage: int, layout: Layout, micro_batch: int = 0
+    ) -> Shards:
+        at = self._stage(stage, micro_batch)
+        make = cache(content if callable(content) else lambda box: content[(*box.slices, ...)])
+        return {r: make(layout.region(at.virtual(r))) for r in self.worker.ranks(at, layout)}
+
+    def _collect(self, slots: dict[int, Shards], stage: int, buffer: Buffer) -> Pieces:
+        pieces = []
+        for owner in buffer.layout.owners(self.program.reporter):
+            shards = slots[self._unrolled.slot(buffer, owner // ax.TIME)]
+            if (rank := self._stage(stage).actual(owner)) in shards:
+                pieces.append((buffer.layout.region(owner), shards[rank]))
+        return pieces
