@@ -180,6 +180,11 @@ class Layout:
         cuts = (Cut(ax.in_space(cut.axes), 1 if cut.window else cut.granule) for cut in self.cuts)
         return Layout(self.shape, tuple(cuts), self.devices)
 
+    @cached_property
+    def unwindowed(self) -> "Layout":
+        """This layout with plain cuts for its windows, so that its shards tile the tensor."""
+        return replace(self, cuts=tuple(Cut(c.axes) if c.window else c for c in self.cuts))
+
     def with_pending(self, axes: Iterable[ax.Axis]) -> "Layout":
         return replace(self, pending=tuple(axes))
 

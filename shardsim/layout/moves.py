@@ -60,7 +60,9 @@ class Move:
         wanted = self.target.region(rank)
         peers = ax.group(self.group, self.leader(rank))
         found = ((peer, wanted.overlap(self.source.region(peer))) for peer in peers)
-        return [(peer, box) for peer, box in found if box.size]
+        pieces = [(peer, box) for peer, box in found if box.size]
+        assert sum(box.size for _, box in pieces) >= wanted.size, (self, rank)
+        return pieces
 
 
 @lru_cache(maxsize=1 << 16)

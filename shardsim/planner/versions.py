@@ -50,7 +50,11 @@ class Versions:
                 return buffer
         source = versions[0]
         if len(versions) > 1:
-            source = min(versions, key=lambda buffer: _distance(buffer.layout, layout))
+            # Windows may leave elements out, so nothing is made from a copy that has them.
+            complete = [source, *(b for b in versions[1:] if b.layout == b.layout.unwindowed)]
+            source = min(complete, key=lambda buffer: _distance(buffer.layout, layout))
+        if layout != layout.unwindowed and ax.without(source.layout.pending, layout.pending):
+            source = self.get(value, layout.unwindowed, cause)
         result = self.moved(source, layout, cause)
         if ax.without(layout.pending, source.layout.pending):
             return result  # padded with zeros for this one use
