@@ -104,8 +104,12 @@ class Rule:
             appearing[first:first] = ellipsis
         else:
             appearing[:0] = ellipsis
-        ordered = [name for name in _words(self.order) if name in appearing]
-        names = tuple(dict.fromkeys(ordered + appearing))
+
+        def listed(given: str | Iterable[Name]) -> list[Name]:
+            wanted = (n for name in _words(given) for n in (ellipsis if name == "..." else [name]))
+            return [name for name in wanted if name in appearing]
+
+        names = tuple(dict.fromkeys(listed(self.order) + appearing))
         sizes = self._sizes(tensors, shapes, names)
 
         def bound(dim: object, size: int, is_input: bool) -> Dim:
@@ -125,8 +129,7 @@ class Rule:
         )
 
         def numbered(given: str | Iterable[Name]) -> frozenset[int]:
-            wanted = [n for name in _words(given) for n in (ellipsis if name == "..." else [name])]
-            return frozenset(names.index(name) for name in wanted if name in names)
+            return frozenset(map(names.index, listed(given)))
 
         reduced = numbered(self.reduced)
         whole = numbered(self.whole) | {f for f, name in enumerate(names) if is_blank(name)}

@@ -109,9 +109,9 @@ class Op:
         """The tensors that the tuples of a MindSpore strategy describe."""
         return factors.inputs
 
-    def repeats_first(self, ways: Sequence[int]) -> bool:
-        """Whether, with these cuts per factor, spare devices form the grid's first axis."""
-        return False
+    def grid_order(self, factors: Factors, ways: Sequence[int]) -> Sequence[int]:
+        """The factors in device grid order, given their cuts. -1 is the spare devices."""
+        return [*range(len(ways)), -1]
 
     def communication(self, x: Spec, devices: int) -> tuple[Layout, Layout] | None:
         """For an explicit collective: what the ranks' own values are taken for, and become."""

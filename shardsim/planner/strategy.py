@@ -42,8 +42,9 @@ def on_grid(node: Node, ways: Sequence[int], devices: int) -> Sharding:
     if prod(ways) > devices:
         raise _Misfit(f"The cuts need {prod(ways)} devices, but there are {devices}.")
     repeats = devices // prod(ways)
-    axes = ax.grid(ways) if node.op.repeats_first(ways) else ax.grid((*ways, repeats))[:-1]
-    return Sharding(tuple(ax.merged([axis]) for axis in axes), prod(ways) * repeats)
+    order = node.op.grid_order(node.factors, ways)
+    axes = dict(zip(order, ax.grid([(*ways, repeats)[f] for f in order]), strict=True))
+    return Sharding(tuple(ax.merged([axes[f]]) for f in range(len(ways))), prod(ways) * repeats)
 
 
 def as_tuples(node: Node, sharding: Sharding) -> Tuples:

@@ -34,7 +34,7 @@ class MatMul(Op):
     def factors(self, a: Spec, b: Spec) -> Rule:
         left = "inner row" if self.transpose_a else "row inner"
         right = "column inner" if self.transpose_b else "inner column"
-        return Rule(f"... {left}, ... {right} -> ... row column", reduced="inner")
+        return Rule(f"... {left}, ... {right} -> ... row column", reduced="inner", order="...")
 
     def kernel(self, a: Array, b: Array) -> Array:
         a, b = (a.mT if self.transpose_a else a), (b.mT if self.transpose_b else b)

@@ -211,7 +211,13 @@ class Accumulate(Indexed, abstract=True):
 
 
 class Gather(AlongAxis, Read):
-    pass
+    def grid_order(self, factors: Factors, ways: Sequence[int]) -> Sequence[int]:
+        """MindSpore's, which depends on how the table is cut."""
+        rank = len(factors.inputs[0])
+        table, indices = range(rank), range(rank, len(ways))
+        if ways[self.axis] > 1:
+            return [-1, *indices, *table]
+        return [-1, *table, *indices] if max(ways[:rank]) > 1 else [*table, *indices, -1]
 
 
 class SparseGatherV2(Gather):
@@ -280,8 +286,8 @@ class OneHot(Op):
     def strategy_dims(self, factors: Factors) -> Sequence[Dims]:
         return (*factors.outputs, *factors.inputs[1:])
 
-    def repeats_first(self, ways: Sequence[int]) -> bool:
-        return True
+    def grid_order(self, factors: Factors, ways: Sequence[int]) -> Sequence[int]:
+        return range(-1, len(ways))
 
     def _with_depth(self, dims: Sequence[Any], depth: Any) -> tuple[Any, ...]:
         axis = self.axis % (len(dims) + 1)

@@ -119,11 +119,6 @@ class Best(Op, abstract=True):
         shape = replaced(x.shape, self.axis, self.k)
         return Spec(shape, x.dtype), Spec(shape, int32)
 
-    def factors(self, *inputs: Spec) -> Rule:
-        dims = range(inputs[0].ndim)
-        outputs = [replaced(dims, self.axis, "_")] * 2
-        return Rule(([dims] * len(inputs), outputs), whole=[self.axis])
-
     def first(self, order: Array) -> Array:
         return order[(slice(None),) * self.axis + (slice(self.k),)]
 
@@ -135,6 +130,10 @@ class TopK(Best):
         if not 0 <= self.k <= x.shape[self.axis]:
             raise ShapeError(f"k is {self.k}, and must be from 0 to {x.shape[self.axis]}.")
         return super().infer(x)
+
+    def factors(self, x: Spec) -> Rule:
+        dims = range(x.ndim)
+        return Rule(([dims], [replaced(dims, self.axis, "_")] * 2), whole=[self.axis])
 
     def kernel(self, x: Array) -> tuple[Array, Array]:
         order = self.first(_order(x, self.axis, self.largest))
@@ -158,8 +157,8 @@ class TopKOfShards(Best):
         shape = replaced(x.shape, self.axis, self.k * self.shards)
         return Spec(shape, x.dtype), Spec(shape, int32)
 
-    def factors(self, *inputs: Spec) -> Rule:
-        dims = range(inputs[0].ndim)
+    def factors(self, x: Spec) -> Rule:
+        dims = range(x.ndim)
         return Rule(([dims], [replaced(dims, self.axis, Parts(self.axis))] * 2))
 
     def kernel(self, x: Array, *, at: Shard) -> tuple[Array, Array]:
@@ -171,6 +170,10 @@ class TopKOfShards(Best):
 
 
 class TopKOfOffers(Best):
+    def factors(self, values: Spec, indices: Spec) -> Rule:
+        pair = [replaced(range(values.ndim), self.axis, "_")] * 2
+        return Rule((pair, pair))
+
     def kernel(self, values: Array, indices: Array) -> list[Array]:
         order = _order(values, self.axis, self.largest)
         is_blank = np.take_along_axis(indices, order, self.axis) == _NO_INDEX

@@ -88,6 +88,10 @@ class ShardTotals(Op):
 class ScanOfTotals(Scan):
     multiplies: bool = False
 
+    def factors(self, x: Spec, *carry: Spec) -> Rule:
+        dims = replaced(range(x.ndim), self.axis, "_")
+        return Rule(([dims], [dims]))
+
     def kernel(self, totals: Array) -> Array:
         return self.scan(totals, self.multiplies)
 

@@ -175,7 +175,11 @@ class ReverseV2(Rearrangement):
         return x
 
     def factors(self, x: Spec) -> Rule:
-        return Rule(([range(x.ndim)], [range(x.ndim)]), whole=self.axes)
+        dims = [
+            Windowed(d, Window(size, -1, size - 1, size - 1)) if d in self.axes else d
+            for d, size in enumerate(x.shape)
+        ]
+        return Rule(([dims], [range(x.ndim)]))
 
     def kernel(self, x: Array) -> Array:
         return np.flip(x, self.axes)

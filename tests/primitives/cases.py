@@ -205,7 +205,7 @@ REARRANGEMENTS = [
     Case(slicing.Concat(1), [(2, 5), (2, 1), (2, 0), (2, 8)], lambda *x: np.hstack(x)),
     Case(slicing.Stack(1), [(4, 5), (4, 5)], lambda *x: np.stack(x, 1)),
     Case(slicing.Split(0, (5, 1, 8)), [(14, 2)], lambda x: (x[:5], x[5:6], x[6:])),
-    Case(slicing.ReverseV2((1,)), [(4, 8)], lambda x: x[:, ::-1], gathers=True),
+    Case(slicing.ReverseV2((1,)), [(4, 8)], lambda x: x[:, ::-1]),
     Case(matrix.Tril(1), [(2, 4, 5)], lambda x: np.tril(x, 1)),
     Case(matrix.Triu(-1), [(5, 4)], lambda x: np.triu(x, -1)),
     Case(matrix.Diag(), [(5,)], np.diag),

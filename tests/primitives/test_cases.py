@@ -11,6 +11,7 @@ from shardsim.dtypes import is_float
 from shardsim.graph import trace
 from shardsim.graph.autodiff import gradients
 from shardsim.graph.ir import OPS
+from shardsim.graph.op import Op
 from tests.primitives.cases import CASES
 
 
@@ -116,4 +117,6 @@ def test_expansion_equals_kernel(case):
 def test_every_op_is_exercised():
     for module in pkgutil.iter_modules(primitives.__path__):
         importlib.import_module(f"{primitives.__name__}.{module.name}")
-    assert set(OPS) - {node.op.name for case in CASES for node in nodes_of(case)} == set()
+    # Explicit collectives mean nothing on one device, and have tests of their own.
+    local = {name for name, op in OPS.items() if op.communication is Op.communication}
+    assert local - {node.op.name for case in CASES for node in nodes_of(case)} == set()
