@@ -39,7 +39,7 @@ class MatMul(Op):
     def kernel(self, a: Array, b: Array) -> Array:
         a, b = (a.mT if self.transpose_a else a), (b.mT if self.transpose_b else b)
         if a.ndim > b.ndim == 2:  # one large product is faster than a stack of small ones
-            return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], -1)
+            return (_rows(a) @ b).reshape(*a.shape[:-1], b.shape[-1])
         return a @ b
 
     def vjp(self, grad: Value, out: Value, a: Value, b: Value) -> tuple[Value, Value]:
@@ -72,7 +72,7 @@ class SumOfOuter(Op):
         return Rule("... row, ... column -> row column", reduced="...")
 
     def kernel(self, a: Array, b: Array) -> Array:
-        return a.reshape(-1, a.shape[-1]).T @ b.reshape(-1, b.shape[-1])
+        return _rows(a).T @ _rows(b)
 
     def vjp(self, grad: Value, out: Value, a: Value, b: Value) -> tuple[Value, Value]:
         return MatMul(transpose_b=True)(b, grad), MatMul()(a, grad)
@@ -129,3 +129,7 @@ class Einsum(Op):
                 elif size not in (1, sizes[letter]):
                     raise ShapeError(f"{letter!r} stands for sizes {sizes[letter]} and {size}.")
         return sizes
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(prod(x.shape[:-1]), x.shape[-1])

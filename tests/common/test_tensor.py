@@ -58,7 +58,8 @@ def test_bitwise_operators(bits):
 
 def test_numbers_do_not_widen_a_tensor():
     half = Tensor(X, ms.float16)
-    assert {(half * 2.0).dtype, (np.sqrt(2) * half).dtype, (half + 1).dtype} == {ms.float16}
+    results = half * 2.0, np.sqrt(2) * half, half + 1, ms.ops.Div()(half, np.sqrt(2))
+    assert {result.dtype for result in results} == {ms.float16}
 
 
 def test_tensors_hash_by_identity():

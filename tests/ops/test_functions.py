@@ -50,6 +50,7 @@ CALLS = [
     (lambda x: ops.Einsum("...i,...j->ij")((x, x)), np.einsum("abi,abj->ij", X, X)),
     (lambda x: ops.einsum("i...i", x[..., :3]), np.einsum("i...i", X[..., :3])),
     (lambda x: ops.einsum("kj,ij", x[0], x[1, :2]), X[1, :2] @ X[0].T),
+    (lambda x: ops.matmul(x[:0], x[0].T), np.zeros((0, 4, 4))),
     (lambda x: ops.outer(x[0, 0], x[0, 1]), np.outer(X[0, 0], X[0, 1])),
     (lambda x: ops.div(x * 9, -2, rounding_mode="trunc"), np.trunc(X * 9 / -2)),
     (lambda x: ops.where(x > 0, x, 0), np.maximum(X, 0)),

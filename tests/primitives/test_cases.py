@@ -24,7 +24,7 @@ def listed(result):
 
 
 def run(op, arrays):
-    return [y.data for y in listed(op(*arrays))]
+    return [y.data for y in listed(op(*map(np.asarray, arrays)))]
 
 
 def floats(arrays):

@@ -113,3 +113,9 @@ def test_ranks_are_in_mindspores_order(primitive, strategy, corners):
     (node,) = tape.nodes
     (result,) = layouts(node, from_strategy(node, node.strategy, 4, node.name)).outputs
     assert [result.region(rank).start for rank in range(4)] == corners
+
+
+def test_parts_of_an_integer_sum_wrap_around_before_they_are_widened():
+    total, x = ops.ReduceSum().shard(((4,),)), np.full(4, 100, np.int8)
+    net = Applying(ops.Mul(), lambda op, x: op(total(x), 0.5))
+    assert ms.plan(net, x, devices=4).run(x, backend="local").item() == x.sum(dtype=np.int8) / 2
