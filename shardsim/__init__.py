@@ -1,6 +1,6 @@
 """Plan, check and run sharded training without a cluster."""
 
-from shardsim import context, nn, ops, primitives  # noqa: F401
+from shardsim import context, nn, ops, primitives, train  # noqa: F401
 from shardsim.api.plan import Plan, plan
 from shardsim.common.parameter import Parameter, ParameterTuple
 from shardsim.common.tensor import Tensor
@@ -23,14 +23,19 @@ from shardsim.errors import ShardsimError
 from shardsim.graph.random import seed_all as set_seed
 from shardsim.layout.grid import Grid as Layout
 from shardsim.ops.grad import grad, value_and_grad
+from shardsim.train import DynamicLossScaleManager, FixedLossScaleManager, Model, amp
 
 __all__ = [
+    "DynamicLossScaleManager",
+    "FixedLossScaleManager",
     "Layout",
+    "Model",
     "Parameter",
     "ParameterTuple",
     "Plan",
     "ShardsimError",
     "Tensor",
+    "amp",
     "bfloat16",
     "bool_",
     "context",
@@ -46,6 +51,7 @@ __all__ = [
     "ops",
     "plan",
     "set_seed",
+    "train",
     "uint8",
     "uint16",
     "uint32",

@@ -2,24 +2,43 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import erf, prod, sqrt
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from shardsim import dtypes
+from shardsim.common.functions.arguments import dtype_of, shape_of
+from shardsim.common.settings import number, one_of
 from shardsim.common.tensor import Tensor
 from shardsim.dtypes import Array, DType
-from shardsim.errors import ArgumentError
+from shardsim.errors import ArgumentError, ArgumentTypeError, ShapeError
 from shardsim.graph import random
 from shardsim.graph.ir import Spec, Value
+from shardsim.graph.source import user_line
 from shardsim.graph.state import Initial
 from shardsim.graph.trace import constant
-from shardsim.layout.layout import Region
+from shardsim.layout.layout import Region, Shape
+
+__all__ = [
+    "Constant", "HeNormal", "HeUniform", "Identity", "Initializer", "Normal", "One",
+    "TruncatedNormal", "Uniform", "XavierNormal", "XavierUniform", "Zero", "initializer",
+]  # fmt: skip
 
 
 class Initializer:
+    """A subclass defines `fill`, or as in MindSpore `_initialize(array)`, which sets it whole."""
+
     def fill(self, key: Array, region: Region) -> Array:
+        """One box of the tensor. It may depend on the key and the global indices alone."""
         raise NotImplementedError
+
+    def check(self, shape: Shape) -> None:
+        """Refuse, before any device needs it, a shape that cannot be filled."""
+
+    def _initialize(self, array: Array) -> None:
+        raise ArgumentTypeError(f"{type(self).__name__} must define fill() or _initialize().")
 
 
 @dataclass(frozen=True)
@@ -31,12 +50,122 @@ class Constant(Initializer):
 
 
 @dataclass(frozen=True)
+class Zero(Constant):
+    value: float = 0
+
+
+@dataclass(frozen=True)
+class One(Constant):
+    value: float = 1
+
+
+class Identity(Initializer):
+    def check(self, shape: Shape) -> None:
+        if len(shape) != 2:
+            raise ShapeError(f"{user_line()}: Identity fills a matrix, not the shape {shape}.")
+
+    def fill(self, key: Array, region: Region) -> Array:
+        return np.equal.outer(*map(np.arange, region.start, region.stop))
+
+
+@dataclass(frozen=True)
+class Uniform(Initializer):
+    """Between `-scale` and `scale`."""
+
+    scale: float = 0.07
+
+    def fill(self, key: Array, region: Region) -> Array:
+        return self.scale * (2 * random.uniform(key, region) - 1)
+
+
+@dataclass(frozen=True)
 class Normal(Initializer):
     sigma: float = 0.01
     mean: float = 0.0
 
+    def __post_init__(self) -> None:
+        number("sigma", self.sigma)
+
     def fill(self, key: Array, region: Region) -> Array:
         return self.mean + self.sigma * random.normal(key, region)
+
+
+@dataclass(frozen=True)
+class TruncatedNormal(Normal):
+    """Draws again whatever falls outside `a` to `b` standard deviations."""
+
+    a: float = -2
+    b: float = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if erf(self.b / sqrt(2)) - erf(self.a / sqrt(2)) < 0.02:
+            raise ArgumentError(
+                f"{user_line()}: under 1% of a normal distribution lies between {self.a} and "
+                f"{self.b} standard deviations. Widen the range, or use Uniform."
+            )
+
+    def fill(self, key: Array, region: Region) -> Array:
+        drawn, draws = np.full(region.shape, np.nan), 0
+        while (outside := ~((drawn >= self.a) & (drawn <= self.b))).any():
+            drawn, draws = np.where(outside, random.normal(key, region, draws), drawn), draws + 1
+        return self.mean + self.sigma * drawn
+
+
+class _ByFan(Initializer):
+    """Its spread follows from a weight's shape: (outputs, inputs, *kernel)."""
+
+    is_uniform = False
+
+    def sigma(self, fan_in: int, fan_out: int) -> float:
+        raise NotImplementedError
+
+    def check(self, shape: Shape) -> None:
+        if len(shape) < 2 or not prod(shape):
+            raise ShapeError(
+                f"{user_line()}: {type(self).__name__} needs a weight of two dimensions or more, "
+                f"none of them empty, not {shape}."
+            )
+
+    def fill(self, key: Array, region: Region) -> Array:
+        outputs, inputs, *kernel = region.whole
+        sigma = self.sigma(inputs * prod(kernel), outputs * prod(kernel))
+        return (Uniform(sqrt(3) * sigma) if self.is_uniform else Normal(sigma)).fill(key, region)
+
+
+@dataclass(frozen=True)
+class XavierNormal(_ByFan):
+    gain: float = 1
+
+    def sigma(self, fan_in: int, fan_out: int) -> float:
+        return self.gain * sqrt(2 / (fan_in + fan_out))
+
+
+class XavierUniform(XavierNormal):
+    is_uniform = True
+
+
+@dataclass(frozen=True)
+class HeNormal(_ByFan):
+    negative_slope: float = 0
+    mode: str = "fan_in"
+    nonlinearity: str = "leaky_relu"
+
+    def __post_init__(self) -> None:
+        one_of("mode", self.mode, ["fan_in", "fan_out"])
+        one_of("nonlinearity", self.nonlinearity, self._gains())
+
+    def sigma(self, fan_in: int, fan_out: int) -> float:
+        return self._gains()[self.nonlinearity] / sqrt(fan_in if self.mode == "fan_in" else fan_out)
+
+    def _gains(self) -> dict[str, float]:
+        leaky = sqrt(2 / (1 + self.negative_slope**2))
+        plain = dict.fromkeys(["linear", "conv1d", "conv2d", "sigmoid"], 1.0)
+        return {"leaky_relu": leaky, "relu": sqrt(2), "tanh": 5 / 3, **plain}
+
+
+class HeUniform(HeNormal):
+    is_uniform = True
 
 
 @dataclass(frozen=True)
@@ -67,17 +196,38 @@ class LazyTensor(Tensor):
         return Tensor(self._value)
 
 
-_NAMED = {"zeros": Constant(0), "ones": Constant(1), "normal": Normal()}
+_NAMED: dict[str, Initializer] = {"zeros": Zero(), "ones": One()} | {
+    kind.__name__.lower(): kind()
+    for kind in (
+        Zero, One, Identity, Uniform, Normal, TruncatedNormal, XavierNormal, XavierUniform,
+        HeNormal, HeUniform,
+    )
+}  # fmt: skip
+_UNUSED_KEY = np.zeros((), np.uint64)
 
 
-def initializer(init: Any, shape: Any = None, dtype: DType = dtypes.float32) -> Tensor:
-    if isinstance(init, Tensor):
-        return init
+def initializer(init: Any, shape: Any = None, dtype: Any = dtypes.float32) -> Tensor:
+    """A tensor from an `Initializer`, its name, a number, or a tensor of that shape."""
+    if isinstance(init, Tensor | np.ndarray):
+        if shape is not None and init.shape != shape_of(shape):
+            raise ShapeError(
+                f"{user_line()}: the initial value has shape {init.shape}, not {shape_of(shape)}."
+            )
+        return init if isinstance(init, Tensor) else Tensor(init, dtype)
     if isinstance(init, str):
-        if init.lower() not in _NAMED:
-            raise ArgumentError(f"No initializer is named {init!r}. Known: {', '.join(_NAMED)}.")
-        init = _NAMED[init.lower()]
+        init = _NAMED[one_of("an initializer's name", init.lower().replace("_", ""), _NAMED)]
+    elif isinstance(init, Number):
+        init = Constant(init)  # type: ignore[arg-type]
     elif not isinstance(init, Initializer):
-        init = Constant(init)
-    spec = Spec((shape,) if isinstance(shape, int) else tuple(shape), np.dtype(dtype))
-    return LazyTensor(spec, _Draw(init, random.WEIGHTS.next_key(), spec.dtype))
+        raise ArgumentTypeError(
+            f"{user_line()}: expected an Initializer, its name, a number or a tensor, got {init!r}."
+        )
+    spec = Spec(shape_of(shape), dtype_of(dtype))
+    if type(init).fill is Initializer.fill:  # made here, so that all devices share one draw
+        array = np.zeros(*spec)
+        init._initialize(array)
+        return Tensor(array)
+    init.check(spec.shape)
+    # A constant takes no key, so that a bias or a moment does not change the next layer's weights.
+    key = _UNUSED_KEY if isinstance(init, Constant) else random.WEIGHTS.next_key()
+    return LazyTensor(spec, _Draw(init, key, spec.dtype))

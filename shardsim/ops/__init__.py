@@ -1,7 +1,19 @@
 """Primitives and functions, as MindSpore users write them."""
 
 # ruff: noqa: F403
-from shardsim.ops import array_ops, communication, composite, functions, index_ops, math_ops, state_ops
+from shardsim.ops import (
+    array_ops,
+    communication,
+    composite,
+    functions,
+    index_ops,
+    math_ops,
+    nn_functions,
+    nn_ops,
+    random_ops,
+    state_ops,
+    window_ops,
+)
 from shardsim.ops.array_ops import *
 from shardsim.ops.communication import *
 from shardsim.ops.composite import *
@@ -9,8 +21,12 @@ from shardsim.ops.functions import *
 from shardsim.ops.grad import GradOperation, grad, value_and_grad
 from shardsim.ops.index_ops import *
 from shardsim.ops.math_ops import *
+from shardsim.ops.nn_functions import *
+from shardsim.ops.nn_ops import *
 from shardsim.ops.primitive import Primitive
+from shardsim.ops.random_ops import *
 from shardsim.ops.state_ops import *
+from shardsim.ops.window_ops import *
 
 __all__ = ["GradOperation", "Primitive", "grad", "value_and_grad"]
 __all__ += array_ops.__all__
@@ -19,4 +35,8 @@ __all__ += composite.__all__
 __all__ += functions.__all__
 __all__ += index_ops.__all__
 __all__ += math_ops.__all__
+__all__ += nn_functions.__all__
+__all__ += nn_ops.__all__
+__all__ += random_ops.__all__
 __all__ += state_ops.__all__
+__all__ += window_ops.__all__

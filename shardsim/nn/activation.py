@@ -1,0 +1,114 @@
+"""Activations as cells."""
+
+from typing import Any, ClassVar
+
+from shardsim import ops
+from shardsim.common.initializer import initializer
+from shardsim.common.parameter import Parameter
+from shardsim.common.settings import count, one_of
+from shardsim.common.tensor import Tensor
+from shardsim.nn.cell import Cell
+
+__all__ = [
+    "ELU", "GELU", "FastGelu", "HSigmoid", "HSwish", "LeakyReLU", "LogSigmoid", "LogSoftmax",
+    "PReLU", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softplus", "Softsign", "Tanh",
+    "get_activation",
+]  # fmt: skip
+
+
+class _OnePrimitive(Cell):
+    """Holds a primitive under the name `attribute`, and passes its settings on to it."""
+
+    attribute: ClassVar[str]
+    kind: ClassVar[Any]
+
+    def __init__(self, *settings: Any, **keywords: Any) -> None:
+        super().__init__()
+        setattr(self, self.attribute, self.kind(*settings, **keywords))
+
+    def construct(self, x: Tensor) -> Tensor:
+        return getattr(self, self.attribute)(x)
+
+
+class ReLU(_OnePrimitive):
+    attribute, kind = "relu", ops.ReLU
+
+
+class ReLU6(_OnePrimitive):
+    attribute, kind = "relu6", ops.ReLU6
+
+
+class LeakyReLU(_OnePrimitive):
+    attribute, kind = "leaky_relu", ops.LeakyReLU
+
+
+class ELU(_OnePrimitive):
+    attribute, kind = "elu", ops.Elu
+
+
+class GELU(_OnePrimitive):
+    attribute, kind = "gelu", ops.GeLU
+
+
+class FastGelu(_OnePrimitive):
+    attribute, kind = "fast_gelu", ops.FastGeLU
+
+
+class SiLU(_OnePrimitive):
+    attribute, kind = "silu", ops.SiLU
+
+
+class Sigmoid(_OnePrimitive):
+    attribute, kind = "sigmoid", ops.Sigmoid
+
+
+class Tanh(_OnePrimitive):
+    attribute, kind = "tanh", ops.Tanh
+
+
+class HSigmoid(_OnePrimitive):
+    attribute, kind = "hsigmoid", ops.HSigmoid
+
+
+class HSwish(_OnePrimitive):
+    attribute, kind = "hswish", ops.HSwish
+
+
+class Softplus(_OnePrimitive):
+    attribute, kind = "softplus", ops.Softplus
+
+
+class Softsign(_OnePrimitive):
+    attribute, kind = "softsign", ops.Softsign
+
+
+class Softmax(_OnePrimitive):
+    attribute, kind = "softmax", ops.Softmax
+
+
+class LogSoftmax(_OnePrimitive):
+    attribute, kind = "log_softmax", ops.LogSoftmax
+
+
+class LogSigmoid(Softplus):
+    def construct(self, x: Tensor) -> Tensor:
+        return -super().construct(-x)
+
+
+class PReLU(Cell):
+    def __init__(self, channel: int = 1, w: Any = 0.25) -> None:
+        super().__init__()
+        slopes = Tensor(w) if isinstance(w, list | tuple) else w
+        self.w = Parameter(initializer(slopes, count("channel", channel)))
+        self.prelu = ops.PReLU()
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.prelu(x, self.w)
+
+
+def get_activation(name: str | None) -> Cell | None:
+    """The activation whose class has this name, in lower case."""
+    if name is None:
+        return None
+    kinds = {kind.lower(): globals()[kind] for kind in __all__ if kind[0].isupper()}
+    return kinds[one_of("activation", name.replace("_", ""), kinds)]()

@@ -1,0 +1,281 @@
+"""The functional forms of the neural-network primitives, as in MindSpore 2."""
+
+from typing import Any
+
+from shardsim.common.functions.arguments import dtype_of, integers, shape_of
+from shardsim.common.settings import counts, number, one_of
+from shardsim.common.tensor import Tensor, wrap
+from shardsim.dtypes import float32, is_float
+from shardsim.errors import ShapeError
+from shardsim.graph.source import user_line
+from shardsim.ops import functions, math_ops, nn_ops, random_ops, window_ops
+from shardsim.primitives import random
+from shardsim.primitives.fused import wide
+
+__all__ = [
+    "adaptive_avg_pool2d", "avg_pool2d", "batch_norm", "bias_add", "binary_cross_entropy",
+    "binary_cross_entropy_with_logits", "conv2d", "cross_entropy", "dense", "dropout", "elu",
+    "embedding", "fast_gelu", "gelu", "hardsigmoid", "hardswish", "l1_loss", "layer_norm",
+    "leaky_relu", "log_softmax", "logsigmoid", "max_pool2d", "mse_loss", "nll_loss", "prelu",
+    "rand", "randint", "randn", "relu", "relu6", "rms_norm", "silu", "smooth_l1_loss", "softmax",
+    "softplus", "softsign", "standard_normal",
+]  # fmt: skip
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+def _function(kind: Any) -> Any:
+    return lambda *operands: kind()(*operands)
+
+
+relu = _function(nn_ops.ReLU)
+relu6 = _function(nn_ops.ReLU6)
+silu = _function(nn_ops.SiLU)
+fast_gelu = _function(nn_ops.FastGeLU)
+softplus = _function(nn_ops.Softplus)
+softsign = _function(nn_ops.Softsign)
+hardsigmoid = _function(nn_ops.HSigmoid)
+hardswish = _function(nn_ops.HSwish)
+prelu = _function(nn_ops.PReLU)
+bias_add = _function(nn_ops.BiasAdd)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    return nn_ops.GeLU(one_of("approximate", approximate, ["none", "tanh"]) == "tanh")(input)
+
+
+def elu(input_x: Tensor, alpha: float = 1.0) -> Tensor:
+    return nn_ops.Elu(alpha)(input_x)
+
+
+def leaky_relu(input: Tensor, alpha: float = 0.2) -> Tensor:
+    return nn_ops.LeakyReLU(alpha)(input)
+
+
+def logsigmoid(x: Tensor) -> Tensor:
+    return -softplus(-x)
+
+
+def softmax(input: Tensor, axis: Any = -1, *, dtype: Any = None) -> Tensor:
+    return nn_ops.Softmax(axis)(Tensor(input, dtype))
+
+
+def log_softmax(logits: Tensor, axis: int = -1) -> Tensor:
+    return nn_ops.LogSoftmax(axis)(logits)
+
+
+def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input.ndim == 1:
+        return dense(input.reshape(1, -1), weight, bias).reshape(-1)
+    product = math_ops.MatMul(transpose_b=True)(input, weight)
+    return product if bias is None else nn_ops.BiasAdd("NHWC")(product, bias)
+
+
+def embedding(input: Tensor, weight: Tensor) -> Tensor:
+    return functions.gather(weight, input, 0)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    pad_mode: str = "valid",
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    filters, size = weight.shape[0], weight.shape[2:]
+    y = window_ops.Conv2D(filters, size, 1, pad_mode, padding, stride, dilation, groups)(
+        input, weight
+    )
+    return y if bias is None else bias_add(y, bias)
+
+
+def max_pool2d(
+    x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1
+) -> Tensor:
+    stride = kernel_size if stride is None else stride
+    return window_ops.MaxPool(kernel_size, stride, "pad", pad=padding, dilation=dilation)(x)
+
+
+def avg_pool2d(
+    input_x: Tensor,
+    kernel_size: Any = 1,
+    stride: Any = 1,
+    padding: Any = 0,
+    *,
+    count_include_pad: bool = True,
+) -> Tensor:
+    return window_ops.AvgPool(
+        kernel_size, stride, "pad", pad=padding, count_include_pad=count_include_pad
+    )(input_x)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
+    """For an `output_size` that divides the height and the width."""
+    wanted, (height, width) = counts("output_size", output_size, 2), input.shape[-2:]
+    if wanted == (1, 1):
+        return math_ops.ReduceMean(keep_dims=True)(input, (-2, -1))
+    if height % wanted[0] or width % wanted[1]:
+        raise ShapeError(
+            f"{user_line()}: the output size {wanted} must divide the input's, {(height, width)}. "
+            "For windows that overlap, use AvgPool."
+        )
+    window = height // wanted[0], width // wanted[1]
+    return window_ops.AvgPool(window, window)(input)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    shape = shape_of(normalized_shape)
+    weight = functions.ones(shape, input.dtype) if weight is None else weight
+    bias = functions.zeros(shape, input.dtype) if bias is None else bias
+    return nn_ops.LayerNorm(-len(shape), -len(shape), eps)(input, weight, bias)[0]
+
+
+def rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    return nn_ops.RmsNorm(epsilon)(x, gamma)
+
+
+def batch_norm(
+    input_x: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    norm = nn_ops.BatchNorm(training, eps, momentum)
+    return norm(input_x, weight, bias, running_mean, running_var)[0]
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, seed: int = 0) -> Tensor:
+    keep_prob = 1 - number("p", p, 0, 1, "[)")
+    return random_ops.Dropout(keep_prob, seed)(input)[0] if training and p else input
+
+
+def rand(*size: Any, dtype: Any = None) -> Tensor:
+    return wrap(random.UniformReal(shape_of(*size), dtype_of(dtype, float32))(random.next_key()))
+
+
+def randn(*size: Any, dtype: Any = None) -> Tensor:
+    return wrap(random.StandardNormal(shape_of(*size), dtype_of(dtype, float32))(random.next_key()))
+
+
+def standard_normal(shape: Any, seed: int = 0) -> Tensor:
+    return random_ops.StandardNormal(seed)(shape)
+
+
+def randint(low: int, high: int, size: Any, *, dtype: Any = "int64") -> Tensor:
+    op = random.UniformInt(shape_of(size), dtype_of(dtype))
+    return wrap(op(random.next_key(), *integers(low, high)))
+
+
+def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+    """With `weights`, which the losses include already, a mean divides by their sum."""
+    if one_of("reduction", reduction, REDUCTIONS) == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    return losses.mean() if weights is None else losses.sum() / weights.sum()
+
+
+def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return reduced(math_ops.SquaredDifference()(input, target), reduction)
+
+
+def l1_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return reduced(abs(input - target), reduction)
+
+
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, beta: float = 1.0, reduction: str = "none"
+) -> Tensor:
+    gap = abs(input - target)
+    near = gap.minimum(number("beta", beta))
+    return reduced(gap - near + near * near / (2 * beta) if beta else gap, reduction)
+
+
+def binary_cross_entropy(
+    logits: Tensor, labels: Tensor, weight: Tensor | None = None, reduction: str = "mean"
+) -> Tensor:
+    """`logits` are probabilities here, as in MindSpore."""
+    chances = logits.astype(wide(logits.dtype))
+    losses = -labels * (chances + 1e-12).log() - (1 - labels) * (1 - chances + 1e-12).log()
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+def binary_cross_entropy_with_logits(
+    logits: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    losses = nn_ops.SigmoidCrossEntropyWithLogits()(logits, label)
+    if pos_weight is not None:
+        losses = losses + (pos_weight - 1) * label * softplus(-logits)
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+def nll_loss(
+    inputs: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`inputs` are log-probabilities, with the classes on axis 1."""
+    scores = classes_last(inputs) if weight is None else classes_last(inputs) * weight
+    is_counted = target != ignore_index
+    labels = functions.where(is_counted, target, 0)
+    losses = -functions.gather_elements(scores, -1, labels.expand_dims(-1)).squeeze(-1)
+    if number("label_smoothing", label_smoothing, 0, 1):
+        losses = (1 - label_smoothing) * losses - label_smoothing * scores.mean(-1)
+    weights = is_counted if weight is None else functions.gather(weight, labels, 0) * is_counted
+    return reduced(functions.where(is_counted, losses, 0), reduction, weights)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The classes are on axis 1. `target` holds class numbers, or probabilities like `input`."""
+    per_token = nn_ops.CrossEntropy(label_smoothing, ignore_index)
+    return cross_entropy_by(per_token, input, target, weight, reduction)
+
+
+def cross_entropy_by(
+    per_token: nn_ops.CrossEntropy, x: Tensor, target: Tensor, weight: Tensor | None, reduction: str
+) -> Tensor:
+    smoothing, ignored = per_token.label_smoothing, per_token.ignore_index
+    if weight is None and not is_float(target.dtype):
+        return reduced(per_token(classes_last(x), target), reduction, target != ignored)
+    if not is_float(target.dtype):
+        scores = log_softmax(x, int(x.ndim > 1))
+        return nll_loss(scores, target, weight, ignored, reduction, smoothing)  # type: ignore[arg-type]
+    if target.shape != x.shape:
+        raise ShapeError(
+            f"{user_line()}: a floating-point target holds probabilities, and needs the logits' "
+            f"shape {x.shape}, not {target.shape}. Cast class numbers to int32."
+        )
+    scores = log_softmax(classes_last(x))
+    shares = (1 - smoothing) * classes_last(target) + smoothing / scores.shape[-1]
+    return reduced(-(scores * (shares if weight is None else shares * weight)).sum(-1), reduction)
+
+
+def classes_last(x: Tensor) -> Tensor:
+    return functions.movedim(x, 1, -1) if x.ndim > 2 else x
