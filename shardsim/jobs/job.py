@@ -1,0 +1,75 @@
+"""A checked job that still knows where each of its keys was written."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shardsim.errors import FileError
+from shardsim.files import bundled
+from shardsim.files.documents import Source
+from shardsim.jobs.schema import JobFile
+
+# Setting one of these on the command line replaces the file's choice among them.
+_ALTERNATIVES = {"model": ("name", "python", "hf"), "data": ("name", "path")}
+
+
+class Job:
+    """`name_or_path` is a file or a bundled job, and each override reads `dotted.key=value`."""
+
+    def __init__(self, name_or_path: str | Path, overrides: Iterable[str] = ()) -> None:
+        self._source = source = Source(bundled.find("configs", name_or_path))
+        for override in overrides:
+            section, _, key = override.partition("=")[0].strip().partition(".")
+            if key in _ALTERNATIVES.get(section, ()) and section in source.root:
+                for other in _ALTERNATIVES[section]:
+                    source.override(f"{section}.{other}=")
+            source.override(override)
+        self.file = file = source.check(JobFile)
+        self.name = source.path.stem
+        self.model, self.train, self.parallel = file.model, file.train, file.parallel
+        self.data, self.runtime = file.data, file.runtime
+
+    def error(self, key: str, cause: str) -> FileError:
+        return self._source.error(key.split("."), cause)
+
+    def path(self, key: str, written: str) -> Path:
+        """Relative to the job file; after `--set`, to the working folder unless only there."""
+        typed = Path(os.path.expanduser(written))
+        beside = self._source.path.parent / typed
+        is_override = self._source.place(key.split(".")).startswith("--set ")
+        is_typed = is_override and (os.path.exists(typed) or not os.path.exists(beside))
+        return typed if is_typed else beside
+
+    def plan_options(self) -> dict[str, Any]:
+        """The keywords of `plan` and `verify`."""
+        parallel = self.parallel
+        own_keywords = {"devices", "mode", "strategy", "memory_limit"}
+        # One device ignores strategies, so that any job can be tried there.
+        strategy = parallel.strategy if parallel.devices > 1 else None
+        keys = parallel.model_dump(exclude=own_keywords, exclude_unset=True)
+        if parallel.pp and parallel.mode.startswith("semi_auto"):
+            keys.setdefault("dp", 1)  # in Python, pp alone leaves each stage to the strategies
+        return {
+            "devices": parallel.devices,
+            "mode": parallel.mode,
+            "memory_limit": parallel.memory_limit,
+            "strategy": self._find("strategies", "parallel.strategy", strategy),
+            "parallel": keys,
+            "cluster": self._find("cluster", "cluster", self.file.cluster),
+            "software": self._find("software", "software", self.file.software),
+            "precision": self.train.precision,
+        }
+
+    def _find(self, kind: bundled.Kind, key: str, written: str | None) -> Path | None:
+        if written is None:
+            return None
+        try:
+            own = self.path(key, written)
+            return (
+                own
+                if os.path.isfile(own)
+                else bundled.find(kind, written, self._source.path.parent)
+            )
+        except FileError as error:
+            raise self.error(key, str(error)) from None

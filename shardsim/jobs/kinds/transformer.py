@@ -1,0 +1,36 @@
+"""`model.name: transformer`"""
+
+from shardsim import dtypes
+from shardsim.errors import ArgumentError, PlanError
+from shardsim.graph.ir import Spec
+from shardsim.jobs.data import Input, data_files
+from shardsim.jobs.job import Job
+from shardsim.jobs.schema import MODEL_KEYS
+from shardsim.jobs.workload import CrossEntropy, Workload
+from shardsim.models.transformer import Transformer
+
+
+def workload(job: Job) -> Workload:
+    try:
+        net = Transformer(**job.model.given(*MODEL_KEYS["transformer"].split()))
+    except ArgumentError as error:
+        raise job.error(f"model.{str(error).partition('=')[0]}", str(error)) from None
+    config = net.config
+    _check_stages(job, config.layers)
+    tokens = Input(Spec((job.train.global_batch, config.seq), dtypes.int32), config.vocab)
+    files = data_files(job, text_length=config.seq)
+    return Workload(job, net, (tokens, tokens), CrossEntropy(), files)
+
+
+def _check_stages(job: Job, layers: int) -> None:
+    """The planner could also cut before the output layer, which nobody means by a stage."""
+    keys = job.parallel
+    stages = keys.pp or 1
+    chunks = keys.interleaving or (2 if keys.schedule == "interleaved-1f1b" else 1)
+    if min(keys.devices, stages) > 1 and stages * chunks > layers:
+        fewer = max(n for n in range(1, min(stages, layers) + 1) if stages % n == 0)
+        raise PlanError(
+            f"parallel: pp={stages} x interleaving={chunks} makes {stages * chunks} stages, but "
+            f"model.layers is {layers}. pp={fewer}, dp={(keys.dp or 1) * stages // fewer}, "
+            f"interleaving={min(chunks, layers // fewer)} would work."
+        )

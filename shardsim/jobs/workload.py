@@ -1,0 +1,75 @@
+"""What a job trains: a net with its loss, its optimizer and its batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardsim import dtypes, nn
+from shardsim.api.plan import Plan, plan
+from shardsim.dtypes import Array
+from shardsim.graph.ir import Spec
+from shardsim.jobs.data import Batches, DataFiles, Input, random_batch
+from shardsim.jobs.job import Job
+from shardsim.layout.layout import Shape
+from shardsim.models.supervised import CrossEntropy, TrainStep, WithLoss
+
+
+class Workload:
+    """With a `criterion` the last of `inputs` is its target; without, `net` returns the loss."""
+
+    def __init__(
+        self,
+        job: Job,
+        net: nn.Cell,
+        inputs: Sequence[Input],
+        criterion: nn.Cell | None = None,
+        files: DataFiles | None = None,
+        trains_itself: bool = False,
+    ) -> None:
+        self.job, self.net, self.inputs = job, net, tuple(inputs)
+        self.specs = tuple(spec for spec, _ in inputs)
+        self.is_classifier = isinstance(criterion, CrossEntropy)
+        self.batches = Batches(files, inputs) if files else None
+        self.with_loss = WithLoss(net, criterion)
+        self.step: nn.Cell = self.with_loss
+        if not trains_itself:
+            self.step = TrainStep(self.with_loss, _optimizer(job, net))
+        for key in ("optimizer", "lr", "weight_decay") if trains_itself else ():
+            if key in job.train.model_fields_set:
+                raise job.error(f"train.{key}", "the model takes its own gradients and steps.")
+        self.step.set_train()
+
+    def batch(self, step: int) -> tuple[Array, ...]:
+        if self.batches:
+            return self.batches.train(step)
+        *arrays, target = random_batch(self.inputs, self.job.train.seed, step)
+        if self.is_classifier and target.ndim == 1 and len(arrays[0]) == len(target):
+            # Something to learn: which of the first few features is the largest.
+            target[:] = arrays[0].reshape(len(target), -1)[:, : self.inputs[-1].below].argmax(1)
+        return (*arrays, target)
+
+    def plan(self) -> Plan:
+        """The plan of one training step."""
+        return plan(self.step, *self.specs, **self.job.plan_options())
+
+
+def classification(
+    job: Job, net: nn.Cell, shape: Shape, classes: int, files: DataFiles | None
+) -> Workload:
+    """For a net that turns one float input of this shape per row into logits."""
+    rows = job.train.global_batch
+    inputs = (
+        Input(Spec((rows, *shape), dtypes.float32)),
+        Input(Spec((rows,), dtypes.int32), classes),
+    )
+    return Workload(job, net, inputs, CrossEntropy(), files)
+
+
+def _optimizer(job: Job, net: nn.Cell) -> nn.Cell:
+    train, parameters = job.train, net.trainable_params()
+    if not parameters:
+        raise job.error("model", "the net has no parameter to train.")
+    settings: dict[str, Any] = {"learning_rate": train.lr, "weight_decay": train.weight_decay}
+    if train.optimizer == "momentum":
+        return nn.Momentum(parameters, momentum=0.9, **settings)
+    kinds = {"sgd": nn.SGD, "adam": nn.Adam, "adamw": nn.AdamWeightDecay}
+    return kinds[train.optimizer](parameters, **settings)

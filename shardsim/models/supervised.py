@@ -1,0 +1,38 @@
+"""The cells that a job puts around a net. Plans give their lines as the source of these ops."""
+
+from typing import Any
+
+from shardsim import nn
+
+
+def first_output(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple | list) and result else result
+
+
+class CrossEntropy(nn.Cell):
+    """The mean over all positions, with the classes last."""
+
+    def __init__(self) -> None:
+        super().__init__(auto_prefix=False)
+        self.cross_entropy = ops.CrossEntropy()
+
+    def construct(self, logits: Any, labels: Any) -> Any:
+        return self.cross_entropy(logits, labels).mean()
+
+
+class WithLoss(nn.Cell):
+    """The last input is the criterion's target. Without a criterion, the net gives the loss."""
+
+    def __init__(self, net: nn.Cell, criterion: nn.Cell | None) -> None:
+        super().__init__(auto_prefix=False)
+        self.net, self.criterion = net, criterion
+
+    def construct(self, *inputs: Any) -> Any:
+        if self.criterion is None:
+            return first_output(self.net(*inputs))
+        return self.criterion(first_output(self.net(*inputs[:-1])), inputs[-1])
+
+
+class TrainStep(nn.TrainOneStepCell):
+    def construct(self, *inputs: Any) -> Any:
+        return super().construct(*inputs)  # the line that the optimizer's ops point at
