@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardsim import nn
+from shardsim import nn, ops
 
 
 def first_output(result: Any) -> Any:
