@@ -2,7 +2,7 @@ description: LeNet on MNIST, with every strategy found by search.
 
 model: {name: lenet}
 data: {name: mnist}    # 4,000 images to train on and 1,000 to score
-train: {global_batch: 64, steps: 200, optimizer: momentum, lr: 0.02, seed: 0}
+train: {global_batch: 64, steps: 300, optimizer: momentum, lr: 0.02, seed: 0}
 parallel:
   devices: 8
   mode: auto

@@ -35,7 +35,7 @@ def train(
         actors = _start(step_plan, workload, backend)
         for step in range(job.train.steps):
             batch, began = workload.batch(step), perf_counter()
-            losses.append(float(np.mean(step_plan.run(*batch).asnumpy())))
+            losses.append(float(step_plan.run(*batch)))
             seconds.append(perf_counter() - began)
             if on_step:
                 on_step(step + 1, losses[-1])

@@ -29,7 +29,8 @@ class WithLoss(nn.Cell):
 
     def construct(self, *inputs: Any) -> Any:
         if self.criterion is None:
-            return first_output(self.net(*inputs))
+            loss = first_output(self.net(*inputs))
+            return loss.mean() if loss.ndim else loss
         return self.criterion(first_output(self.net(*inputs[:-1])), inputs[-1])
 
 

@@ -16,8 +16,8 @@ class Own(nn.Cell):
         self.fc = nn.Dense(4, 3)
     def construct(self, x):
         return (self.fc(x) ** 2).mean()
-def with_loss():
-    return nn.WithLossCell(nn.Dense(4, 3), nn.SoftmaxCrossEntropyWithLogits(True, "mean"))
+def with_loss(how="mean"):
+    return nn.WithLossCell(nn.Dense(4, 3), nn.SoftmaxCrossEntropyWithLogits(True, how))
 def trainer(net):
     return nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), 0.1))
 def build(width=3):
@@ -40,6 +40,7 @@ ROWS = "".join(f"{i / 10},0.5,1,2,{i % 3}\n" for i in range(10))
         ("Own(), x", [], "f32[6,4]"),
         ("with_loss(), x, y", [], "f32[6,4] i32[6]"),
         ("with_loss()", ["data.path=rows.csv"], "f32[64,4] i32[64]"),
+        ("with_loss('none'), x, y", [], "f32[6,4] i32[6]"),
         ("trainer(Own()), x", [], "f32[6,4]"),
         (
             "nn.SequentialCell([nn.Embedding(256, 4), nn.Dense(4, 256)])",

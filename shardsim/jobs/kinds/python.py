@@ -39,7 +39,8 @@ def workload(job: Job) -> Workload:
     target = inputs.pop() if len(inputs) > most else None
 
     output, trains = _probe(job, net, inputs)
-    if trains or output.size == 1:
+    is_loss_per_row = output.ndim == 1 and len(inputs) > 1 and target is None
+    if trains or output.size == 1 or is_loss_per_row:
         return Workload(job, net, inputs, files=files, trains_itself=trains)
     is_classifier = output.ndim > 1 and output.shape[-1] > 1
     if target is not None and dtypes.is_float(target.spec.dtype):
@@ -124,6 +125,11 @@ def _labels(job: Job, files: DataFiles | None) -> Input:
 
 def _argument_counts(net: nn.Cell) -> tuple[int, float]:
     """The least and the most inputs that `construct` takes."""
+    if isinstance(net, nn.TrainOneStepCell):
+        return _argument_counts(net.network)
+    if isinstance(net, nn.WithLossCell):
+        least, most = _argument_counts(net.backbone_network)
+        return max(least, 1) + 1, most + 1
     parameters = inspect.signature(net.construct).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     is_open = any(p.kind == p.VAR_POSITIONAL for p in parameters)
