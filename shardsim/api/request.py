@@ -71,9 +71,9 @@ class Setup:
         batch = next((x.shape[0] for x in tensors_in(self.inputs) if x.ndim), devices)
         if batch % devices:
             raise PlanError(
-                f"In data_parallel mode all ranks run one program, so {devices} devices must divide "
-                f"the batch of {batch}. Use a batch of {-(-batch // devices) * devices}, or mode "
-                "semi_auto, which allows uneven shards."
+                f"In data_parallel mode all ranks run one program, so {devices} devices must "
+                f"divide the batch of {batch}. Use a batch of {batch + -batch % devices}, or "
+                "mode semi_auto, which allows uneven shards."
             )
         return abstract(self.inputs, lambda rows: rows // devices if rows == batch else rows)
 

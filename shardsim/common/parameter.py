@@ -138,7 +138,7 @@ class ParameterTuple(tuple[Parameter, ...]):
         for member in members:
             if not isinstance(member, Parameter):
                 raise ArgumentTypeError(
-                    f"{user_line()}: a ParameterTuple holds Parameters, not {type(member).__name__}."
+                    f"{user_line()}: a ParameterTuple cannot hold a {type(member).__name__}."
                 )
         return super().__new__(cls, members)
 

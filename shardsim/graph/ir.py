@@ -118,6 +118,11 @@ class Strategy:
     origin: Origin = "user"
     source: str = field(default="", compare=False)  # where it was written
 
+    @property
+    def is_hint(self) -> bool:
+        """It is on the job's own mesh, and gives way to a strategy file and to the search."""
+        return self.origin == "default"
+
 
 class Scope(NamedTuple):
     """Where in the model the trace stands. Nodes remember it."""

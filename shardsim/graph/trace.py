@@ -135,13 +135,14 @@ def apply(
             name, source = trace.unique_name(name or op.name.lower()), trace.source or user_line()
             if trace.strategy_for:
                 from_file = trace.strategy_for(name)
-                strategy = strategy or from_file
+                strategy = strategy if strategy and not strategy.is_hint else from_file or strategy
         trace.record(Node(op, inputs, outputs, factors, name, source, trace.scope, strategy, owner))
     return outputs if is_tuple else outputs[0]
 
 
 def as_values(operands: Sequence[Any]) -> tuple[Value, ...]:
     """Python numbers take the dtype of the float operands; an int takes that of any."""
+    operands = [float(x) if type(x) is np.float64 else x for x in operands]  # as np.sqrt(2) is
     known = [None if type(x) in (bool, int, float) else as_value(x) for x in operands]
     if None not in known:
         return tuple(known)  # type: ignore[arg-type]

@@ -72,3 +72,8 @@ class Placement:
 
 def _is_tuple_of(items: object, kind: type) -> bool:
     return isinstance(items, tuple) and all(type(item) is kind for item in items)
+
+
+# Its sizes come from the job's keys. "sp" is "tp" under sequence parallelism, and else nothing;
+# "dp" is made of "edp" and "ep".
+JOB_MESH = Grid((1,) * 6, ("dp", "cp", "tp", "sp", "edp", "ep"))

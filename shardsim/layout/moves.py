@@ -67,7 +67,7 @@ class Move:
 
 @lru_cache(maxsize=1 << 16)
 def plan_moves(source: Layout, target: Layout) -> tuple[Move, ...]:
-    """The path with the fewest bytes, then the fewest collectives. `target` adds no pending axis."""
+    """The path with the fewest bytes, then the fewest collectives. `target` adds none pending."""
     assert source.shape == target.shape and not ax.without(target.pending, source.pending)
     if not ax.without(source.pending, target.pending):
         return _exchange(source, target)
@@ -90,7 +90,7 @@ def total_size(layout: Layout) -> int:
 
 def spread(source: Layout, target: Layout) -> Move | None:
     """The local move to a layout with larger boxes or more pending axes, if zeros can fill it."""
-    if not source.devices == target.devices or not source.reduction == target.reduction == "sum":
+    if source.devices != target.devices or {source.reduction, target.reduction} != {"sum"}:
         return None
     if moved_axes(target, source) or ax.without(source.pending, target.pending):
         return None

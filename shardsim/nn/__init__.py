@@ -29,10 +29,11 @@ from shardsim.nn.metrics import *
 from shardsim.nn.normalization import *
 from shardsim.nn.optim import *
 from shardsim.nn.optimizer import *
+from shardsim.nn.pipeline import PipelineCell
 from shardsim.nn.schedules import *
 from shardsim.nn.wrap import *
 
-__all__ = ["Cell", "CellList", "SequentialCell"]
+__all__ = ["Cell", "CellList", "PipelineCell", "SequentialCell"]
 __all__ += activation.__all__
 __all__ += basic.__all__
 __all__ += convolution.__all__

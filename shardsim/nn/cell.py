@@ -77,7 +77,7 @@ class Cell:
             vars(self).update(own)
 
     def _fingerprint(self) -> int:
-        """Changes when the model does in a way that a kept plan would miss: flags, members, cuts."""
+        """Changes with what a kept plan depends on: flags, members and strategies."""
 
         def mark(held: Any) -> Any:
             if isinstance(held, bool | int | float | str | np.dtype | None):

@@ -9,7 +9,7 @@ from shardsim.graph import trace
 from shardsim.graph.ir import Strategy
 from shardsim.graph.op import Op
 from shardsim.graph.source import user_line
-from shardsim.layout.grid import Placement
+from shardsim.layout.grid import JOB_MESH, Placement
 
 
 class Primitive:
@@ -60,7 +60,9 @@ class Primitive:
 def strategy_of(inputs: Any, outputs: Any = None) -> Strategy | None:
     if inputs is None and outputs is None:
         return None
-    return Strategy(_checked(inputs), outputs and _checked(outputs), "user", user_line())
+    inputs, outputs = _checked(inputs), outputs and _checked(outputs)
+    is_hint = any(isinstance(entry, Placement) and entry.grid == JOB_MESH for entry in inputs)
+    return Strategy(inputs, outputs, "default" if is_hint else "user", user_line())
 
 
 def _checked(strategy: Any) -> tuple[Any, ...]:

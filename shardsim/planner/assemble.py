@@ -38,7 +38,8 @@ from shardsim.program.order import waves
 class _Place(NamedTuple):
     time: Literal["before", "forward", "backward", "weights", "after"]
     chunk: int  # outside the loop, the stage
-    turn: int | None  # outside the loop, counts the waits for other stages; inside, see `_place`
+    # Outside the loop, counts the waits for other stages. Inside, the pass of the model's own loop.
+    turn: int | None
 
 
 class _Unschedulable(Exception):
@@ -121,7 +122,7 @@ class _Assembler:
         return Output(stage, self._on(stage, buffer))
 
     def _place(self, instruction: Instruction) -> _Place:
-        """In the loop, `turn` is None for what every micro-batch runs, else the model's own pass."""
+        """As early as its operands allow, and in the loop only if it must be."""
         node = self.lowered.nodes.get(instruction)
         is_reduction = isinstance(instruction, Transfer) and instruction.inputs[0].layout.pending
         chunk = (
@@ -211,7 +212,7 @@ class _Assembler:
         is_own = self.own_loop > 1
         middles = [
             [
-                Task(looped[key], None if is_own else micro_batch)  # type: ignore[index]
+                Task(looped[key], None if is_own else micro_batch)
                 for work, micro_batch, chunk in own
                 if (key := (work, chunk, micro_batch if is_own else None)) in looped
             ]

@@ -28,8 +28,8 @@ def given_cuts(graph: Graph, options: Options) -> dict[Node, Sharding]:
         return {node: Sharding.uncut(node.factors, devices) for node in graph.distinct_nodes()}
     given = {}
     for name, node in graph.named_nodes():
-        if node.strategy and node not in given:
-            given[node] = from_strategy(node, node.strategy, devices, name)
+        if node not in given and (strategy := options.strategy_of(node)):
+            given[node] = from_strategy(node, strategy, options, name)
     return given
 
 
@@ -56,7 +56,7 @@ class _Assigner:
         for node in graph.distinct_nodes():
             if not node.parent:
                 default: Origin = "search" if node in searched else "default"
-                strategy = node.strategy if options.is_planned else None
+                strategy = options.strategy_of(node)
                 self.result.origins[node] = strategy.origin if strategy else default
             if (
                 is_forward(node)
@@ -132,7 +132,7 @@ class _Assigner:
         if not known and not decides_all:
             return None
         known.sort(key=lambda pair: -len(pair[0]))
-        return self.dimensions.completed(node, following(factors, known, self.devices))
+        return self.dimensions.timed(node, following(factors, known, self.devices))
 
     def _follows_scattered(self, node: Node) -> bool:
         """A weight is cast where ZeRO stores it, so that the narrow copy is what travels."""
@@ -148,9 +148,8 @@ class _Assigner:
         homes = self.result.homes
         self.result.shardings[node] = sharding
         reads, writes = layouts(node, sharding)
-        if has_out_strategy(node, self.options):
-            writes = tuple(output_layouts(node, node.name, writes))
-        homes.update((y, layout.settled) for y, layout in zip(node.outputs, writes, strict=True))
+        resting = output_layouts(node, writes, self.options)
+        homes.update((y, layout.settled) for y, layout in zip(node.outputs, resting, strict=True))
         if decides_all:  # what only the backward pass or the update reads: sens, moments
             for x, layout in zip(node.inputs, reads, strict=True):
                 if x not in homes:
@@ -170,17 +169,13 @@ class _Assigner:
                 ends = zip(node.outputs, node.factors.outputs, strict=True)
                 known = [(dims, wanted[y]) for y, dims in ends if y in wanted]
                 sharding = following(node.factors, known, self.devices)
-                self.result.shardings[node] = self.dimensions.completed(node, sharding)
+                self.result.shardings[node] = self.dimensions.timed(node, sharding)
             reads = nominal_layouts(node.factors, self.result.shardings[node]).inputs
             wanted.update(reversed(list(zip(node.inputs, reads, strict=True))))
 
 
 def is_forward(node: Node | Repeat) -> bool:
     return node.scope.phase == "forward" and not node.parent
-
-
-def has_out_strategy(node: Node, options: Options) -> bool:
-    return options.is_planned and node.strategy is not None and node.strategy.outputs is not None
 
 
 def _like(layout: Layout) -> Sharding:

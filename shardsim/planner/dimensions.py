@@ -12,7 +12,7 @@ from shardsim.planner.sharding import Sharding
 
 
 def model_nodes(graph: Graph) -> Iterator[tuple[Node | None, list[tuple[Value, Value]]]]:
-    """The nodes that the user wrote, in order, and the (from, to) values of repeats between them."""
+    """The user's nodes in order, and between them the (from, to) values that cross a repeat."""
     seen = set()
     for node in graph.nodes:
         if node.parent:
@@ -37,18 +37,25 @@ class Dimensions:
         self.micro_batches = micro_batches
 
     def completed(self, node: Node, sharding: Sharding) -> Sharding:
-        """With the cut in time, and with granules where even shards would split a head."""
-        if self.micro_batches > 1 and (batch := self._timed.get(node)) is not None:
-            time = ax.Axis(ax.TIME, self.micro_batches)
-            sharding = sharding.with_axes(batch, (time, *ax.in_space(sharding.axes[batch])))
+        """With granules where even shards would split a head, and with the cut in time."""
         units = []
         for factor, axes in enumerate(sharding.axes):
-            count = self._units.get((node, factor), 0) if axes else 0
-            if ax.in_time(axes) and count % self.micro_batches:
-                units.append(count)  # every op must part the micro-batches at the same rows
-            else:
-                units.append(count if count % ax.ways(axes) and count > ax.ways(axes) else 0)
-        return sharding._replace(units=tuple(units) if any(units) else ())
+            count, ways = self._units.get((node, factor), 0) if axes else 0, ax.ways(axes)
+            units.append(count if count % ways and count > ways else 0)
+        return self.timed(node, sharding._replace(units=tuple(units) if any(units) else ()))
+
+    def timed(self, node: Node, sharding: Sharding) -> Sharding:
+        if self.micro_batches == 1 or (batch := self._timed.get(node)) is None:
+            return sharding
+        time = ax.Axis(ax.TIME, self.micro_batches)
+        sharding = sharding.with_axes(batch, (time, *sharding.axes[batch]))
+        rows = self._units.get((node, batch), 0)
+        if rows % self.micro_batches:  # every op must part the micro-batches at the same rows
+            units = (
+                rows if f == batch else sharding.units_of(f) for f in range(len(sharding.axes))
+            )
+            sharding = sharding._replace(units=tuple(units))
+        return sharding
 
     def along(self, dim: int) -> dict[Node, int]:
         """For each op that has it, the factor that dimension `dim` of the arguments becomes."""

@@ -12,7 +12,7 @@ from shardsim.graph.ir import Graph, Node, Repeat, Value, join
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout
 from shardsim.layout.moves import plan_moves
-from shardsim.planner.assign import Assignment, has_out_strategy
+from shardsim.planner.assign import Assignment
 from shardsim.planner.options import Options
 from shardsim.planner.pending import carried, summed, why_pending
 from shardsim.planner.roles import roles
@@ -132,7 +132,7 @@ class _Line:
         else:
             self._compute(node, sharding)
         self.labels.update(dict.fromkeys(node.outputs, self._label(node)))
-        if has_out_strategy(node, self.versions.options):
+        if (strategy := self.versions.options.strategy_of(node)) and strategy.outputs:
             for y in filter(self.uses.__getitem__, node.outputs):
                 self._settle_in_space(y, "its out_strategy asks for it")
 
@@ -218,10 +218,10 @@ class _Line:
         body, versions = node.body, self.versions
         label = Label(node.name, body.nodes[0].source if body.nodes else "", node.scope.phase)
         if versions.options.zero_stage in (1, 2) and not node.parent:
-            for x, inner in zip(node.inputs, body.inputs, strict=True):
+            for x, own in zip(node.inputs, body.inputs, strict=True):
                 if self.roles[x] == "weight" and x in versions.held:  # once, for all micro-batches
                     cause = Cause(label, "the weight is stored scattered")
-                    versions.get(x, self.assignment.wanted[inner].stored, cause)
+                    versions.get(x, self.assignment.wanted[own].stored, cause)
         given = [versions.of(x) if x in versions.held else [] for x in node.inputs]
         key = (body, *(tuple([(b.layout, b.dtype) for b in own]) for own in given))
         if key not in self.bodies:

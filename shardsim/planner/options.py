@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from shardsim.cost.model import Costs
+from shardsim.graph.ir import Node, Strategy
 from shardsim.layout import axes as ax
 from shardsim.layout.axes import Axes
+from shardsim.layout.grid import JOB_MESH, Placement
 
 Mode: TypeAlias = Literal["stand_alone", "data_parallel", "semi_auto", "auto"]
 # Per stage, its tasks in order: (work, micro-batch), or with several chunks (work, micro, chunk).
@@ -20,6 +22,7 @@ class Mesh:
     dp: int = 1
     cp: int = 1
     tp: int = 1
+    ep: int = 1  # the inner part of dp
 
     @property
     def axes(self) -> tuple[Axes, Axes, Axes]:
@@ -36,6 +39,7 @@ class Options:
     costs: Costs
     memory_limit: int
     mesh: Mesh | None = None
+    takes_hints: bool = True  # whether the model's strategies on the job's mesh apply
     sequence_parallel: bool = False
     tp_overlap: bool = False
     stages: int = 1
@@ -53,6 +57,25 @@ class Options:
     def is_planned(self) -> bool:
         """Whether strategies apply. Otherwise each rank runs the whole graph on its own values."""
         return self.devices > 1 and self.mode in ("semi_auto", "auto")
+
+    def strategy_of(self, node: Node) -> Strategy | None:
+        strategy = node.strategy if self.is_planned else None
+        is_ignored = strategy and strategy.is_hint and not (self.mesh and self.takes_hints)
+        return None if is_ignored else strategy
+
+    def placed(self, placement: Placement) -> tuple[tuple[Axes, ...], int]:
+        """Each dimension's axes, and the number of devices that the placement's grid fills."""
+        size = placement.grid.devices
+        if placement.grid != JOB_MESH:
+            repeats = max(1, self.stage_devices // size)
+            return placement.axes(repeats), size * repeats
+        assert self.mesh
+        dp, cp, tp = self.mesh.axes
+        edp, ep = ax.split(dp, self.mesh.dp // self.mesh.ep) or (dp, ())
+        sp = tp if self.sequence_parallel else ()
+        named = {"dp": dp, "cp": cp, "tp": tp, "sp": sp, "edp": edp, "ep": ep}
+        axes = (ax.merged(a for name in dim for a in named[name]) for dim in placement.names)
+        return tuple(axes), self.stage_devices
 
     @property
     def stage_devices(self) -> int:

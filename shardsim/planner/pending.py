@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from shardsim.dtypes import is_float, promote
+from shardsim.dtypes import NARROW, is_float, promote
 from shardsim.graph.ir import Node, Value
 from shardsim.layout import axes as ax
 from shardsim.layout.axes import Axes
@@ -34,6 +34,8 @@ def carried(
             and all(held[i].settled == reads[i] for i in group)
             # Integers wrap around and booleans saturate, so their parts must keep their type.
             and all(is_float(x.dtype) or x.dtype == node.outputs[0].dtype for x in terms)
+            # Scaled, the parts of a narrow float may overflow where their sum would not.
+            and (len(group) == len(held) or terms[0].dtype not in NARROW)
             and len({held[i].pending for i in group}) == 1
             and all(uses[x] == 1 and node.inputs.count(x) == terms.count(x) for x in terms)
             and sum(y.shard_size for y in writes) <= sum(reads[i].shard_size for i in group)

@@ -1,6 +1,6 @@
 """The planner from top to bottom."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ from shardsim.graph.ir import Graph, Node
 from shardsim.planner.assemble import assemble
 from shardsim.planner.assign import Assignment, assign, given_cuts
 from shardsim.planner.lower import lower
-from shardsim.planner.options import Options
+from shardsim.planner.options import Mesh, Options
 from shardsim.planner.search.per_op import Certificate, search
 from shardsim.planner.sharding import Sharding
 from shardsim.program.ir import Program
@@ -34,6 +34,10 @@ class Planned:
 
 
 def make_plan(graph: Graph, options: Options) -> Planned:
+    has_hints = any(node.strategy and node.strategy.is_hint for node in graph.distinct_nodes())
+    if options.mode == "semi_auto" and has_hints and not options.mesh:
+        options = replace(options, mesh=Mesh(dp=options.stage_devices))
+    options = replace(options, takes_hints=options.mode != "auto")
     given = given_cuts(graph, options)
     # Tensor parallelism says how many ways to cut, not where: without strategies, search that.
     is_open = options.mode == "auto" or (options.mesh and options.mesh.tp > 1 and not given)

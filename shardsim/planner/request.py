@@ -133,7 +133,7 @@ def _mesh(parallel: Parallel, devices: int) -> Mesh | None:
     mesh = (
         None
         if is_open or not degrees
-        else Mesh(parallel.dp or 1, parallel.cp or 1, parallel.tp or 1)
+        else Mesh(parallel.dp or 1, parallel.cp or 1, parallel.tp or 1, parallel.ep or 1)
     )
     replicas = mesh.dp if mesh else devices // product
     if parallel.ep and replicas % parallel.ep:

@@ -104,16 +104,21 @@ def following(factors: Factors, given: Sequence[tuple[Dims, Layout]], devices: i
     """The cuts that leave these tensors where they are; the earlier ones win a conflict."""
     cut = [(dims, layout) for dims, layout in given if ax.in_space(layout.cut_axes)]
     sharding = Sharding.uncut(factors, cut[0][1].devices if cut else devices)
+    units = [0] * len(factors.sizes)
     for dims, layout in cut:
         if layout.devices != sharding.devices:
             continue
-        for dim, own in zip(dims, layout.cuts, strict=True):
+        for dim, own, size in zip(dims, layout.cuts, layout.shape, strict=True):
+            count = size // own.granule  # of what the factors from here on are cut in
             for factor, axes in distributed(own.axes, dim, factors):
-                axes = ax.in_space(axes)
+                axes, whole = ax.in_space(axes), factors.sizes[factor]
                 is_free = all(ax.independent(axis, sharding.all_axes) for axis in axes)
-                if is_free and not sharding.axes[factor]:
+                if axes and is_free and not sharding.axes[factor]:
                     sharding = sharding.with_axes(factor, axes)
-    return sharding
+                    is_coarse = 0 < count < whole and whole % count == 0 and not dim.window
+                    units[factor] = count if is_coarse else 0
+                count //= max(whole, 1)
+    return sharding._replace(units=tuple(units)) if any(units) else sharding
 
 
 def distributed(axes: Axes, dim: Dim, factors: Factors) -> list[tuple[int, Axes]]:

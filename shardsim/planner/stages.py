@@ -108,8 +108,8 @@ def _layers_per_chunk(
     layers, chunks, wish = len(starts), options.chunks, options.boundaries
     if layers < chunks:
         raise PlanError(
-            f"pp x interleaving asks for {chunks} stages, but the model has only {layers} layer(s) "
-            f"to divide. pp={_fewer_stages(options.devices, layers)} with interleaving=1 would work."
+            f"pp x interleaving asks for {chunks} stages, but the model has only {layers} "
+            f"layer(s). pp={_fewer_stages(options.devices, layers)} and interleaving=1 would work."
         )
     if isinstance(wish, tuple):
         if len(wish) != chunks or sum(wish) != layers or min(wish) < 1:

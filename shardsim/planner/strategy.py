@@ -10,20 +10,23 @@ from shardsim.layout import axes as ax
 from shardsim.layout.axes import Axes
 from shardsim.layout.grid import Placement
 from shardsim.layout.layout import Cut, Layout
+from shardsim.planner.options import Options
 from shardsim.planner.sharding import Sharding, distributed
 
 Tuples = tuple[tuple[int, ...], ...]
+_Entry = Placement | tuple[int, ...]  # what a strategy says of one tensor
 
 
 class _Misfit(Exception):
     """Why a strategy cannot be used."""
 
 
-def from_strategy(node: Node, strategy: Strategy, devices: int, name: str) -> Sharding:
+def from_strategy(node: Node, strategy: Strategy, options: Options, name: str) -> Sharding:
+    devices = options.stage_devices
     try:
         entries = _aligned(strategy.inputs, node.op.strategy_dims(node.factors))
         if any(isinstance(entry, Placement) for entry, _ in entries):
-            return _from_placements(node, entries, devices)
+            return _from_placements(node, entries, options)
         return on_grid(node, _ways(node, entries), devices)
     except _Misfit as cause:
         works = as_tuples(node, on_grid(node, _nearest(node, strategy, devices), devices))
@@ -55,45 +58,47 @@ def as_tuples(node: Node, sharding: Sharding) -> Tuples:
     )
 
 
-def output_layouts(node: Node, name: str, produced: Sequence[Layout]) -> list[Layout]:
-    """Where an `out_strategy` wants the results. Pending axes are the first to make a new cut."""
-    assert node.strategy and node.strategy.outputs
+def output_layouts(node: Node, produced: Sequence[Layout], options: Options) -> Sequence[Layout]:
+    """Where the results are to rest: as they are produced, unless an `out_strategy` says else."""
+    strategy = options.strategy_of(node)
+    if strategy is None or strategy.outputs is None:
+        return produced
     wanted = []
     try:
-        entries = _aligned(node.strategy.outputs, node.factors.outputs)
+        entries = _aligned(strategy.outputs, node.factors.outputs)
         for (entry, _), own in zip(entries, produced, strict=True):
-            placed = [Cut(axes) for axes in _output_axes(entry, own)]
             cuts = (
-                new._replace(axes=ax.in_time(old.axes) + new.axes)
-                for old, new in zip(own.cuts, placed, strict=True)
+                Cut(ax.in_time(old.axes) + axes, old.granule)
+                for old, axes in zip(own.cuts, _output_axes(entry, own, options), strict=True)
             )
             wanted.append(Layout(own.shape, tuple(cuts), own.devices))
     except _Misfit as cause:
         works = tuple(layout.tiles for layout in produced)
-        raise _error(
-            node, node.strategy, name, f"{cause}\n  out_strategy={works} would work."
-        ) from None
+        text = f"{cause}\n  out_strategy={works} would work."
+        raise _error(node, strategy, node.name, text) from None
     return wanted
 
 
-def _output_axes(entry: Placement | tuple[int, ...], own: Layout) -> Sequence[Axes]:
+def _output_axes(entry: _Entry, own: Layout, options: Options) -> Sequence[Axes]:
+    """Pending axes are the first to make a new cut, which gives a ReduceScatter."""
     needed = entry.grid.devices if isinstance(entry, Placement) else prod(entry)
-    if needed < 1 or own.devices % needed:
+    axes, filled = options.placed(entry) if isinstance(entry, Placement) else ((), own.devices)
+    if needed < 1 or own.devices % needed or filled != own.devices:
         raise _Misfit(f"The output's cuts must divide the op's {own.devices} devices.")
-    if isinstance(entry, Placement):
-        return entry.axes(own.devices // needed)
+    return axes if isinstance(entry, Placement) else _scattering(entry, own)
+
+
+def _scattering(entry: tuple[int, ...], own: Layout) -> Sequence[Axes]:
     axes, spare = [], ax.in_space(own.pending)
     for ways, cut, tiles in zip(entry, own.cuts, own.tiles, strict=True):
         if ways % tiles or (seam := ax.split(spare, ways // tiles)) is None:
-            return [(axis,) for axis in ax.grid((*entry, own.devices // needed))[:-1]]
+            return [(axis,) for axis in ax.grid((*entry, own.devices // prod(entry)))[:-1]]
         axes.append(ax.in_space(cut.axes) + seam[0])
         spare = seam[1]
     return axes
 
 
-def _aligned(
-    given: Sequence[Placement | tuple[int, ...]], tensors: Sequence[Dims]
-) -> list[tuple[Placement | tuple[int, ...], Dims]]:
+def _aligned(given: Sequence[_Entry], tensors: Sequence[Dims]) -> list[tuple[_Entry, Dims]]:
     """Each tensor with its entry. That of a tensor without dimensions may be left out."""
     if len(given) != len(tensors):
         ranked = iter([entry for entry in given if _rank(entry)])
@@ -111,11 +116,11 @@ def _aligned(
     return list(zip(given, tensors, strict=True))
 
 
-def _rank(entry: Placement | tuple[int, ...]) -> int:
+def _rank(entry: _Entry) -> int:
     return len(entry.names if isinstance(entry, Placement) else entry)
 
 
-def _ways(node: Node, entries: Sequence[tuple[Placement | tuple[int, ...], Dims]]) -> list[int]:
+def _ways(node: Node, entries: Sequence[tuple[_Entry, Dims]]) -> list[int]:
     counts = [entry for entry, _ in entries if isinstance(entry, tuple)]
     if any(cut < 1 for entry in counts for cut in entry):
         raise _Misfit("Every cut must be at least 1; 1 leaves a dimension whole.")
@@ -126,14 +131,19 @@ def _ways(node: Node, entries: Sequence[tuple[Placement | tuple[int, ...], Dims]
 
 
 def _from_placements(
-    node: Node, entries: Sequence[tuple[Placement | tuple[int, ...], Dims]], devices: int
+    node: Node, entries: Sequence[tuple[_Entry, Dims]], options: Options
 ) -> Sharding:
-    sizes = {entry.grid.devices for entry, _ in entries if isinstance(entry, Placement)}
-    if len(sizes) > 1 or max(sizes) > devices:
-        listed = " and ".join(map(str, sorted(sizes)))
-        raise _Misfit(f"The layouts need one grid of at most {devices} devices, but have {listed}.")
-    repeats = devices // max(sizes)
-    axes = [entry.axes(repeats) if isinstance(entry, Placement) else () for entry, _ in entries]
+    placed = [
+        options.placed(entry) if isinstance(entry, Placement) else None for entry, _ in entries
+    ]
+    filled = {devices for _, devices in filter(None, placed)}
+    if max(filled) > options.stage_devices:
+        raise _Misfit(
+            f"The layout needs {max(filled)} devices, but there are {options.stage_devices}."
+        )
+    if len(filled) > 1:
+        raise _Misfit(f"The layouts must fill the same devices, but fill {sorted(filled)}.")
+    axes = [own[0] if own else () for own in placed]
     agreed = _agreed(node, axes, [dims for _, dims in entries], by_count=False)
     for factor, own in enumerate(agreed):
         for other in range(factor):
@@ -142,7 +152,7 @@ def _from_placements(
                 raise _Misfit(
                     f"One axis cuts both the {first} and the {second}; each needs its own."
                 )
-    return Sharding(agreed, max(sizes) * repeats)
+    return Sharding(agreed, max(filled))
 
 
 def _agreed(
@@ -184,6 +194,5 @@ def _nearest(node: Node, strategy: Strategy, devices: int) -> list[int]:
 def _error(node: Node, strategy: Strategy, name: str, text: str) -> StrategyError:
     specs = ", ".join(str(value.spec) for value in node.inputs)
     written = f" (set at {strategy.source})" if strategy.source not in ("", node.source) else ""
-    return StrategyError(
-        f"{node.source}, {name}: {node.op.name}({specs}).shard({strategy.inputs}){written}\n  {text}"
-    )
+    call = f"{node.op.name}({specs}).shard({strategy.inputs})"
+    return StrategyError(f"{node.source}, {name}: {call}{written}\n  {text}")

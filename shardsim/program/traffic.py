@@ -14,7 +14,7 @@ class Collective(NamedTuple):
     group_size: int
     bytes: int  # received by all devices together in one step
     reason: str
-    count: int  # of runs in one step
+    runs: int  # in one step
     stage: int
     instruction: Instruction
 
