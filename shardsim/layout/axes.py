@@ -20,6 +20,10 @@ class Axis(NamedTuple):
     def span(self) -> int:
         return self.stride * self.size
 
+    def coordinate(self, rank: Any) -> Any:
+        """Of a virtual rank, or of an array of them."""
+        return (rank if self.stride == TIME else rank % TIME) // self.stride % self.size
+
     def __repr__(self) -> str:
         return f"{self.size}@{'time' if self.stride == TIME else self.stride}"
 
@@ -39,14 +43,14 @@ def ways(axes: Iterable[Axis]) -> int:
 def index(axes: Axes, rank: Any) -> Any:
     """The coordinate of a rank, or of an array of ranks, along `axes`, the first most major."""
     coordinate = rank * 0
-    for stride, size in axes:
-        coordinate = coordinate * size + rank // stride % size
+    for axis in axes:
+        coordinate = coordinate * axis.size + axis.coordinate(rank)
     return coordinate
 
 
 def first(axes: Axes, rank: int) -> int:
     """The rank at coordinate 0 along `axes` that is otherwise like `rank`."""
-    return rank - sum(rank // stride % size * stride for stride, size in axes)
+    return rank - sum(axis.coordinate(rank) * axis.stride for axis in axes)
 
 
 def group(axes: Axes, rank: int) -> list[int]:
@@ -91,7 +95,12 @@ def refined(axes: Axes, others: Iterable[Axis]) -> Axes:
 
 def independent(axis: Axis, others: Iterable[Axis]) -> bool:
     """Whether `axis` and `others` can be digits of one grid."""
-    return all(axis.stride % other.span == 0 or other.stride % axis.span == 0 for other in others)
+    return all(
+        axis.stride % other.span == 0
+        or other.stride % axis.span == 0
+        or (axis.stride == TIME) != (other.stride == TIME)
+        for other in others
+    )
 
 
 def without(axes: Axes, others: Axes) -> Axes:

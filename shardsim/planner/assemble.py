@@ -66,6 +66,7 @@ class _Assembler:
         self.chunks = chunks_of(graph, lowered, options)
         self.sections: dict[_Place, list[Instruction]] = defaultdict(list)
         self.made_at: dict[Buffer, _Place] = {}
+        self.labels: dict[Buffer, Label] = {}
         self.totals: set[Buffer] = set()  # complete only after the loop
         self.copies: dict[tuple[Buffer, int], Buffer] = {}
         self.turns: dict[tuple[str, int], int] = defaultdict(int)
@@ -86,7 +87,7 @@ class _Assembler:
                 instruction if is_same else replace(instruction, inputs=inputs)
             )
             for buffer in instruction.outputs:
-                self.made_at[buffer] = place
+                self.made_at[buffer], self.labels[buffer] = place, instruction.label
             if isinstance(instruction, Accumulate):
                 self.totals.update(instruction.outputs)
 
@@ -180,8 +181,7 @@ class _Assembler:
                 self.inputs.append(Input(self.sources[value], stage, copy, self._fed(value, copy)))
             else:
                 place = self._ready_at(buffer)
-                last = self.sections[place][-1].label if self.sections[place] else None
-                label = Label(buffer.name, *last[1:]) if last else Label(buffer.name, "", "forward")
+                label = self.labels.get(buffer, Label("", "", "forward"))._replace(name=buffer.name)
                 self.sections[place].append(Send((buffer,), (copy,), label, stage))
         return self.copies[buffer, stage]
 

@@ -1,6 +1,6 @@
 """A program's collectives, as the plan lists them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from shardsim.graph.ir import Phase
 from shardsim.layout.moves import total_size
@@ -45,4 +45,4 @@ def collectives(program: Program) -> list[Collective]:
         found.append(
             Collective(what, name, phase, size, nbytes, reason, runs, section.stage, instruction)
         )
-    return found
+    return sorted(found, key=lambda entry: get_args(Phase).index(entry.phase))
