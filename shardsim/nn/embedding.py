@@ -110,14 +110,15 @@ class EmbeddingLookup(Cell):
                     f"{user_line()}: manual_shapes must add up to vocab_size={self.vocab_size}."
                 )
         if settings.parallel_mode in ("semi_auto_parallel", "auto_parallel"):
-            self.gatherv2.shard(strategy)
-            self.embeddinglookup.shard(strategy)
+            self.embeddinglookup._strategy = self.gatherv2.shard(strategy)._strategy
+        self._mode_strategy = self.gatherv2._strategy
 
     def construct(self, indices: Tensor) -> Tensor:
         lookup = self.embeddinglookup if self.target == "CPU" else self.gatherv2
-        # The strategies of the slice modes are for two dimensions of indices.
-        matrix = indices.reshape(indices.shape[0] if indices.ndim else 1, -1)
-        rows = lookup(self.embedding_table, matrix, 0).reshape(*indices.shape, self.embedding_size)
+        shape = (*indices.shape, self.embedding_size)
+        if lookup._strategy and lookup._strategy is self._mode_strategy:  # which is for a matrix
+            indices = indices.reshape(indices.shape[0] if indices.ndim else 1, -1)
+        rows = lookup(self.embedding_table, indices, 0).reshape(shape)
         return rows if self.max_norm is None else self.clip_by_norm(rows, self.max_norm)
 
 

@@ -35,7 +35,7 @@ class _Elementwise(Optimizer):
     ) -> tuple[bool, ...]:
         scale = Tensor(scale / self.loss_scale if self.loss_scale != 1 else scale)
         shared = trace.as_values([self.global_step.reshape(()), scale, skip])
-        op_for = {decay: replace(self._update, weight_decay=decay) for decay in set(self._decays)}  # type: ignore[type-var]
+        op_for = {decay: replace(self._update, weight_decay=decay) for decay in set(self._decays)}
         rates = self._current_rates()
         for states, gradient, rate, decay in zip(
             self._states, gradients, rates, self._decays, strict=True

@@ -9,7 +9,7 @@ from shardsim.dtypes import float32, is_float
 from shardsim.errors import ShapeError
 from shardsim.graph.source import user_line
 from shardsim.ops import functions, math_ops, nn_ops, random_ops, window_ops
-from shardsim.primitives import random
+from shardsim.primitives import loss, random
 from shardsim.primitives.fused import wide
 
 __all__ = [
@@ -236,13 +236,11 @@ def nll_loss(
 ) -> Tensor:
     """`inputs` are log-probabilities, with the classes on axis 1."""
     scores = classes_last(inputs) if weight is None else classes_last(inputs) * weight
-    is_counted = target != ignore_index
-    labels = functions.where(is_counted, target, 0)
-    losses = -functions.gather_elements(scores, -1, labels.expand_dims(-1)).squeeze(-1)
-    if number("label_smoothing", label_smoothing, 0, 1):
-        losses = (1 - label_smoothing) * losses - label_smoothing * scores.mean(-1)
-    weights = is_counted if weight is None else functions.gather(weight, labels, 0) * is_counted
-    return reduced(functions.where(is_counted, losses, 0), reduction, weights)
+    score = loss.TargetScore(number("label_smoothing", label_smoothing, 0, 1), ignore_index)
+    losses, weights = -wrap(score(scores, target)), target != ignore_index
+    if weight is not None:
+        weights = functions.gather(weight, functions.where(weights, target, 0), 0) * weights
+    return reduced(losses, reduction, weights)
 
 
 def cross_entropy(

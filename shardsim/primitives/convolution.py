@@ -122,7 +122,7 @@ class Conv2DBackpropFilter(Convolution):
     def kernel(self, x: Array, y: Array, *, at: Shard) -> Array:
         shape = at.outputs[0].shape
         groups, places = x.shape[1] // shape[1], y[:, 0].size
-        seen = self.sliding.gather(x, *at.inputs).reshape(groups, -1, places)
+        seen = self.sliding.gather(x, at.inputs[0], at.inputs[1]).reshape(groups, -1, places)
         return (batch_last(y).reshape(groups, -1, places) @ seen.mT).reshape(shape)
 
     def vjp(self, grad: Value, out: Value, x: Value, y: Value) -> tuple[Value, Value]:

@@ -11,6 +11,7 @@ from shardsim.errors import ArgumentTypeError, ShapeError
 from shardsim.graph.factors import Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
+from shardsim.graph.trace import scalar
 from shardsim.layout.layout import Region
 from shardsim.primitives.elementwise import FloatValued
 from shardsim.primitives.fused import (
@@ -25,6 +26,7 @@ from shardsim.primitives.fused import (
     wide,
     widen,
 )
+from shardsim.primitives.indexing import OneHot
 from shardsim.primitives.maths import Sigmoid
 from shardsim.primitives.reduction import ReduceMean
 from shardsim.primitives.reshape import BroadcastTo
@@ -112,6 +114,8 @@ class OnLabels(Op, abstract=True):
 
 
 class TargetScore(OnLabels):
+    """Each row's mean logit under its target."""
+
     def infer(self, logits: Spec, labels: Spec) -> Spec:
         return self.per_row(logits, labels)
 
@@ -119,7 +123,13 @@ class TargetScore(OnLabels):
         return Rule("... class, ... -> ...", reduced="class")
 
     def kernel(self, logits: Array, labels: Array, *, at: Shard) -> Array:
-        return self.score(logits, labels, at.inputs[0])
+        return self.unless_ignored(labels, self.score(logits, labels, at.inputs[0]))
+
+    def vjp(self, grad: Value, out: Value, logits: Value, labels: Value) -> Value:
+        classes = logits.shape[-1]
+        off = self.smoothing / classes
+        shares = (scalar(share, grad.dtype) for share in (1 - self.smoothing + off, off))
+        return _column(self.unless_ignored(labels, grad)) * OneHot(classes)(labels, *shares)
 
     def linear(self, logits: Spec, labels: Spec) -> Sequence[Sequence[int]]:
         return [[0]]

@@ -61,7 +61,8 @@ class LayerNorm(Fused):
 
     def vjp(self, grad: Any, out: Any, x: Value, gamma: Value, beta: Value) -> list[Value | None]:
         leading = tuple(range(x.ndim - gamma.ndim))
-        return _standardised_vjp(grad, x, gamma, *out[1:], self._axes(x), leading, self.epsilon)
+        (_, centre, variance), axes = out, self._axes(x)
+        return _standardised_vjp(grad, x, gamma, centre, variance, axes, leading, self.epsilon)
 
     def _axes(self, x: Any) -> tuple[int, ...]:
         return tuple(range(self.first_axis, x.ndim))
@@ -126,7 +127,8 @@ class BatchNorm(ChannelNorm):
         return Rule((tensors, tensors), whole=self.axes(x))
 
     def formula(self, x: Any, gamma: Any, beta: Any, *moving: Any) -> tuple[Any, ...]:
-        y, *aligned = _standardised(x, *self.aligned(x, gamma, beta), self.axes(x), self.epsilon)
+        weight, bias = self.aligned(x, gamma, beta)
+        y, *aligned = _standardised(x, weight, bias, self.axes(x), self.epsilon)
         batch = [statistic.reshape(gamma.shape) for statistic in aligned]
         terms = zip(moving, batch, self._shares(x.shape), strict=True)
         return y, *batch, *(old * (1 - self.momentum) + new * share for old, new, share in terms)

@@ -42,7 +42,7 @@ class MaxPool(Pool):
         seen = self.sliding.gather(x, at.inputs[0], at.outputs[0], -np.inf)
         best, taps = seen.max(1), seen.shape[1]
         # Far faster than an argmax across rows.
-        countdown = np.arange(taps, 0, -1, np.min_scalar_type(taps)).reshape(-1, 1, 1, 1)
+        countdown = np.arange(taps, 0, -1, dtype=np.min_scalar_type(taps)).reshape(-1, 1, 1, 1)
         winner = taps - ((seen == best[:, None]) * countdown).max(1)
         return batch_first(best), batch_first(winner)
 

@@ -76,8 +76,9 @@ class DropoutDoMask(Op):
     def kernel(self, x: Array, mask: Array, keep_prob: Array) -> Array:
         return np.where(mask, x / float(keep_prob), 0)
 
-    def vjp(self, grad: Value, out: Value, x: Value, mask: Value, keep_prob: Value) -> Value:
-        return self(grad, mask, keep_prob)
+    def vjp(self, grad: Value, out: Value, x: Value, mask: Value, keep_prob: Value) -> Any:
+        dx = self(grad, mask, keep_prob)
+        return dx, None, -dx * out
 
     def linear(self, x: Spec, mask: Spec, keep_prob: Spec) -> Sequence[Sequence[int]]:
         return [[0]]

@@ -119,4 +119,4 @@ def test_every_op_is_exercised():
         importlib.import_module(f"{primitives.__name__}.{module.name}")
     # Explicit collectives mean nothing on one device, and have tests of their own.
     local = {name for name, op in OPS.items() if op.communication is Op.communication}
-    assert local - {node.op.name for case in CASES for node in nodes_of(case)} == set()
+    assert local - {type(node.op).__name__ for case in CASES for node in nodes_of(case)} == set()
