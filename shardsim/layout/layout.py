@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -186,7 +186,7 @@ class Layout:
         return replace(self, cuts=tuple(Cut(c.axes) if c.window else c for c in self.cuts))
 
     def with_pending(self, axes: Iterable[ax.Axis]) -> "Layout":
-        return replace(self, pending=tuple(axes))
+        return _with_pending(self, tuple(axes))
 
     def with_cut(self, dim: int, cut: Cut) -> "Layout":
         """This layout with another cut in one dimension. Pending axes that it uses are reduced."""
@@ -226,6 +226,11 @@ class Layout:
         )
         pending = f" {self.reduction} {' '.join(map(repr, self.pending))}" if self.pending else ""
         return f"[{dims}]{pending}"
+
+
+@lru_cache(maxsize=1 << 12)
+def _with_pending(layout: Layout, axes: Axes) -> Layout:
+    return replace(layout, pending=axes)
 
 
 def _canonical(cut: Cut, size: int) -> Cut:

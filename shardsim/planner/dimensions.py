@@ -12,10 +12,10 @@ from shardsim.planner.sharding import Sharding
 
 
 def model_nodes(graph: Graph) -> Iterator[tuple[Node | None, list[tuple[Value, Value]]]]:
-    """The user's nodes in order, and between them the (from, to) values that cross a repeat."""
+    """The forward nodes in order, and between them the (from, to) values that cross a repeat."""
     seen = set()
     for node in graph.nodes:
-        if node.parent:
+        if node.parent or node.scope.phase != "forward":
             continue
         if isinstance(node, Node):
             yield node, []
@@ -64,7 +64,7 @@ class Dimensions:
         found = {}
         for node, links in model_nodes(self.graph):
             where.update((to, where[source]) for source, to in links if source in where)
-            if node is None or node.scope.phase != "forward":
+            if node is None:
                 continue
             pairs = zip(node.inputs, node.factors.inputs, strict=True)
             leading = [f for x, dims in pairs if x in where for f in dims[where[x]].factors[:1]]
@@ -110,31 +110,41 @@ class Dimensions:
     @cached_property
     def _units(self) -> dict[tuple[Node, int], int]:
         """Dimensions that are cut together count in the coarsest unit that any of them has."""
-        parent: dict[object, object] = {}
-
-        def find(item: object) -> object:
-            while (above := parent.get(item, item)) != item:
-                parent[item], item = parent.get(above, above), above
-            return item
-
-        def unite(a: object, b: object) -> None:
-            if (a := find(a)) != (b := find(b)):
-                parent[a] = b
-
-        sizes = {}
-        for node, links in model_nodes(self.graph):
+        order = list(model_nodes(self.graph))
+        classes, sizes = _Classes(), {}
+        for _, links in order:
             for source, to in links:
-                for d in range(source.ndim):
-                    unite((source, d), (to, d))
+                classes.unite(source, to)
+        for node, _ in order:
             for value, dims in operands(node) if node else ():
                 for d, dim in enumerate(dims):
                     if node and dim.factors and not dim.window and not dim.is_parts:
                         sizes[node, dim.factors[0]] = node.factors.sizes[dim.factors[0]]
-                        unite((node, dim.factors[0]), (value, d))
+                        classes.unite((node, dim.factors[0]), (classes.find(value), d))
+        find = classes.find
         coarsest: dict[object, int] = {}
         for key, size in sizes.items():
             coarsest[find(key)] = gcd(coarsest.get(find(key), 0), size)
         return {key: n for key, size in sizes.items() if (n := coarsest[find(key)]) != size}
+
+
+class _Classes:
+    """Union-find."""
+
+    def __init__(self) -> None:
+        self._above: dict[object, object] = {}
+
+    def find(self, item: object) -> object:
+        root = item
+        while root in self._above:
+            root = self._above[root]
+        while item in self._above:
+            self._above[item], item = root, self._above[item]
+        return root
+
+    def unite(self, a: object, b: object) -> None:
+        if (a := self.find(a)) != (b := self.find(b)):
+            self._above[a] = b
 
 
 def coupling_error(op: str) -> PlanError:

@@ -32,10 +32,7 @@ def carried(
         is_worthwhile = (
             all(ax.independent(axis, taken) for axis in space)
             and all(held[i].settled == reads[i] for i in group)
-            # Integers wrap around and booleans saturate, so their parts must keep their type.
-            and all(is_float(x.dtype) or x.dtype == node.outputs[0].dtype for x in terms)
-            # Scaled, the parts of a narrow float may overflow where their sum would not.
-            and (len(group) == len(held) or terms[0].dtype not in NARROW)
+            and _is_safe(node, terms)
             and len({held[i].pending for i in group}) == 1
             and all(uses[x] == 1 and node.inputs.count(x) == terms.count(x) for x in terms)
             and sum(y.shard_size for y in writes) <= sum(reads[i].shard_size for i in group)
@@ -47,6 +44,15 @@ def carried(
         if axes:
             return group, axes
     return (), ()
+
+
+def _is_safe(node: Node, terms: Sequence[Value]) -> bool:
+    """Parts may overflow, wrap around or saturate where their sum would not."""
+    dtype = node.outputs[0].dtype
+    keeps_type = all(x.dtype == dtype for x in terms)
+    if dtype in NARROW:
+        return keeps_type and len(terms) == len(node.inputs)
+    return keeps_type or all(is_float(x.dtype) and x.dtype.itemsize < dtype.itemsize for x in terms)
 
 
 def why_pending(node: Node, layout: Layout, sharding: Sharding) -> str:

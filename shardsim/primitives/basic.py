@@ -46,11 +46,7 @@ class Cast(Elementwise):
         return grad
 
     def linear(self, x: Spec) -> Sequence[Sequence[int]]:
-        # Narrowing is left out: a part of a sum may overflow where the sum does not.
-        widens = (
-            is_float(x.dtype) and is_float(self.dtype) and self.dtype.itemsize > x.dtype.itemsize
-        )
-        return [[0]] if widens else []
+        return [[0]] if is_float(x.dtype) and is_float(self.dtype) else []
 
 
 class AddN(Elementwise):

@@ -22,6 +22,7 @@ class Label(NamedTuple):
     name: str
     source: str
     phase: Phase
+    repeat: int = 0  # identifies the graph's Repeat, for what is done for one of its iterations
 
 
 @dataclass(eq=False, slots=True)

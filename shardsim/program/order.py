@@ -80,6 +80,7 @@ class Step(NamedTuple):
     name: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    repeat: int  # as in a Label
 
 
 class Unrolled:
@@ -109,8 +110,9 @@ class Unrolled:
             tuple(self.slot(buffer, micro_batch) for buffer in side)
             for side in (outer.inputs, outer.outputs)
         )
+        repeat = outer.label.repeat
         if not isinstance(outer, Call):
-            yield Step(outer, stage, micro_batch, outer.label.name, inputs, outputs)
+            yield Step(outer, stage, micro_batch, outer.label.name, inputs, outputs, repeat)
             return
         block = outer.block
         own = defaultdict(
@@ -118,7 +120,7 @@ class Unrolled:
         )
         for inner in block.instructions:
             name = join(outer.label.name, inner.label.name)
-            slots = (
+            reads, writes = (
                 tuple(own[buffer] for buffer in side) for side in (inner.inputs, inner.outputs)
             )
-            yield Step(inner, stage, micro_batch, name, *slots)
+            yield Step(inner, stage, micro_batch, name, reads, writes, repeat)
