@@ -43,3 +43,7 @@ class LimitError(ShardsimError, ValueError):
 
 class RunError(ShardsimError, RuntimeError):
     """A kernel or a device failed while a program ran."""
+
+
+class DeviceLostError(RunError):
+    """An actor died or got stuck, and the state that lived on the devices is gone."""

@@ -20,7 +20,8 @@ from shardsim.graph.trace import as_value, data_of
 from shardsim.planner.dimensions import batch_size
 from shardsim.planner.plan import Planned, make_plan
 from shardsim.planner.request import keys_of, options_for
-from shardsim.runtime.session import Session, start_workers
+from shardsim.runtime.session import Session
+from shardsim.runtime.workers import start_workers
 
 MAX_DEVICES_TO_RUN = 4096
 
@@ -39,13 +40,21 @@ class Plan:
     def __str__(self) -> str:
         return as_text(self._planned)
 
-    def start(self, backend: str, actors: int | None = None, address: str | None = None) -> Session:
+    def start(
+        self,
+        backend: str,
+        actors: int | None = None,
+        address: str | None = None,
+        timeout: float | None = None,
+    ) -> Session:
         """Load the plan onto emulated devices. `run` does so by itself, with the defaults."""
         self.close()
         self._check_runnable()
         program, graph = self._planned.program, self._planned.graph
-        workers = start_workers(program, backend, actors, address)
-        self._session, self._backend = Session(program, list(graph.reads), workers), backend
+        workers = start_workers(program, backend, actors, address, timeout)
+        constants = list(map(data_of, graph.constants))
+        self._session = Session(program, list(graph.reads), workers, constants)
+        self._backend = backend
         return self._session
 
     def run(self, *inputs: Any, backend: str | None = None) -> Any:
@@ -57,7 +66,6 @@ class Plan:
         )
         graph = self._planned.graph
         arrays += [produce() for produce in graph.feeds.values()]
-        arrays += map(data_of, graph.constants)
         outputs = session.run(arrays, [y.spec for y in graph.outputs])
         return with_tensors(self._traced.result, list(map(Tensor, outputs)))
 

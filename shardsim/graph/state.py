@@ -1,7 +1,7 @@
 """A tensor that outlives a step: a weight, a moment, a counter."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from shardsim.dtypes import Array
 from shardsim.graph.ir import Spec
@@ -30,7 +30,7 @@ class State:
     def read(self) -> Array:
         if self.content is None:
             assert self.home is not None
-            self.content = self.home.fetch(self)
+            self.content, self.home = self.home.fetch(self), None
         elif callable(self.content):
             self.content = self.content(Region.all_of(self.spec.shape))
         return self.content
@@ -42,3 +42,9 @@ class State:
     def updated_at(self, home: Home) -> None:
         self.content, self.home = None, home
         self.version += 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes the value, and not the devices that it lives on."""
+        if self.content is None:
+            self.read()
+        return vars(self)

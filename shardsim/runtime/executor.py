@@ -1,6 +1,6 @@
 """The device executor: runs a program for the ranks of one worker, and holds their state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -17,8 +17,9 @@ from shardsim.runtime.actions import Action, RankFailure, Worker, prepare
 from shardsim.runtime.routes import Shards, Stage
 from shardsim.runtime.transport import Packing, Transport
 
+Content: TypeAlias = Array | Initial
 Pieces: TypeAlias = list[tuple[Region, Array]]
-# Called after each step with every slot that is alive, by its number.
+# Called after each instruction with every slot that is alive, by its number.
 Observer: TypeAlias = Callable[[Step, dict[int, Shards]], None]
 
 
@@ -27,6 +28,13 @@ class _Prepared(NamedTuple):
     action: Action
     reads: tuple[int, ...]
     frees: list[int]
+
+
+class Load(NamedTuple):
+    """Values that stay on the devices: residents by their number, constant inputs by source."""
+
+    state: Mapping[int, Content]
+    constants: Mapping[int, Content]
 
 
 class Executor:
@@ -40,12 +48,26 @@ class Executor:
         self.program = program
         self.worker = Worker(index, packing, transport, program.stage_devices)
         self.observer: Observer | None = None
+        self._kept: dict[int, Shards] | None = None
         self.state: dict[int, Shards] = {}
         self._updated: dict[int, Shards] = {}
+        self._constants: dict[int, Shards] = {}
+        self._position: int | None = None
         self._unrolled = Unrolled(program)
         self._steps = self._prepared()
 
-    def put(self, index: int, content: Array | Initial) -> None:
+    @property
+    def progress(self) -> tuple[int | None, str]:
+        """The instruction that is running, if any: its position in the step, and its place."""
+        position = self._position
+        return position, "" if position is None else _place(self._steps[position].step)
+
+    def load(self, load: Load) -> None:
+        for index, content in load.state.items():
+            self.put(index, content)
+        self._constants |= self._inputs(load.constants)
+
+    def put(self, index: int, content: Content) -> None:
         """Give resident number `index` its value. Each rank makes or takes only its own slice."""
         stage, buffer, _ = self.program.state[index]
         self.state[self._unrolled.slot(buffer)] = self._scatter(content, stage, buffer.layout)
@@ -54,32 +76,50 @@ class Executor:
         stage, buffer, _ = self.program.state[index]
         return self._collect(self.state, stage, buffer)
 
-    def step(self, inputs: Sequence[Array]) -> list[Pieces]:
+    def step(self, inputs: Sequence[Content]) -> list[Pieces]:
         """Run once. The state changes only with `commit`, so a step that fails loses nothing."""
-        slot, slots = self._unrolled.slot, dict(self.state)
-        for source, stage, buffer, layout in self.program.inputs:
-            for micro_batch in range(layout.micro_batches):
-                shards = self._scatter(inputs[source], stage, layout, micro_batch)
-                slots[slot(buffer, micro_batch)] = shards
-        with np.errstate(all="ignore"):
-            for step, action, reads, frees in self._steps:
-                try:
-                    results = action(*[slots.get(read) or {} for read in reads])
-                except RankFailure as failure:
-                    rank, cause = failure.args
-                    source = step.instruction.label.source
-                    raise RunError(f"{source}, {step.name}, on rank {rank}: {cause}") from cause
-                slots.update(zip(step.outputs, results, strict=True))
-                if self.observer:
-                    self.observer(step, slots)
-                for free in frees:
-                    del slots[free]
+        slot, self._updated = self._unrolled.slot, {}
+        slots = self.state | self._constants | self._inputs(dict(enumerate(inputs)))
+        try:
+            with np.errstate(all="ignore"):
+                self._run(slots)
+        finally:
+            self._position = None
         self._updated = {slot(old): slots[slot(new)] for _, old, new in self.program.state if new}
         return [self._collect(slots, stage, buffer) for stage, buffer in self.program.outputs]
+
+    def keep(self, is_on: bool) -> dict[int, Shards]:
+        """Start or stop keeping every instruction's results. Gives those kept so far, by slot."""
+        kept, self._kept = self._kept, {} if is_on else None
+        return kept or {}
 
     def commit(self) -> None:
         self.state.update(self._updated)
         self._updated = {}
+
+    def _run(self, slots: dict[int, Shards]) -> None:
+        for position, (step, action, reads, frees) in enumerate(self._steps):
+            self._position = position
+            try:
+                results = action(*[slots.get(read) or {} for read in reads])
+            except RankFailure as failure:
+                rank, cause = failure.args
+                raise RunError(f"{_place(step)}, on rank {rank}: {cause}") from cause
+            slots.update(zip(step.outputs, results, strict=True))
+            if self.observer:
+                self.observer(step, slots)
+            if self._kept is not None:
+                self._kept.update(zip(step.outputs, results, strict=True))
+            for free in frees:
+                del slots[free]
+
+    def _inputs(self, contents: Mapping[int, Content]) -> dict[int, Shards]:
+        return {
+            self._unrolled.slot(buffer, m): self._scatter(contents[source], stage, layout, m)
+            for source, stage, buffer, layout in self.program.inputs
+            if source in contents
+            for m in range(layout.micro_batches)
+        }
 
     def _stage(self, stage: int, micro_batch: int = 0) -> Stage:
         return Stage(stage * self.program.stage_devices, micro_batch)
@@ -104,10 +144,12 @@ class Executor:
         return prepared[::-1]
 
     def _scatter(
-        self, content: Array | Initial, stage: int, layout: Layout, micro_batch: int = 0
+        self, content: Content, stage: int, layout: Layout, micro_batch: int = 0
     ) -> Shards:
         at = self._stage(stage, micro_batch)
-        make = cache(content if callable(content) else lambda box: content[(*box.slices, ...)])
+        cut = content if callable(content) else lambda box: content[(*box.slices, ...)]
+        # A copy, because the caller may reuse its array, and strides can change a sum's bits.
+        make = cache(lambda box: np.array(cut(box), order="C"))
         return {r: make(layout.region(at.virtual(r))) for r in self.worker.ranks(at, layout)}
 
     def _collect(self, slots: dict[int, Shards], stage: int, buffer: Buffer) -> Pieces:
@@ -117,3 +159,7 @@ class Executor:
             if (rank := self._stage(stage).actual(owner)) in shards:
                 pieces.append((buffer.layout.region(owner), shards[rank]))
         return pieces
+
+
+def _place(step: Step) -> str:
+    return f"{step.instruction.label.source}, {step.name}"

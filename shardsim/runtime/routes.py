@@ -103,7 +103,8 @@ class Route:
             pieces = [sources[worker][i][(*index, ...)] for worker, i, index, _ in parts]
             if len(parts) == 1 and parts[0][0] == self.worker:
                 own = shards[parts[0][1]]
-                array = own if own.shape == shape else pieces[0]
+                # Laid out as if it had come from another worker: strides can change a sum's bits.
+                array = np.asarray(own if own.shape == shape else pieces[0], order="C")
             elif self.reduction and pieces:
                 array = combined(pieces, self.reduction, self.dtype)
             else:
@@ -115,7 +116,7 @@ class Route:
 
 
 def combined(parts: Sequence[Array], reduction: Reduction, dtype: DType) -> Array:
-    total = parts[0].astype(dtypes.float32 if dtype in dtypes.NARROW else dtype)
+    total = parts[0].astype(dtypes.float32 if dtype in dtypes.NARROW else dtype, order="C")
     for part in parts[1:]:
         COMBINE[reduction](total, dtypes.widened(part), out=total)
     return total.astype(dtype, copy=False)

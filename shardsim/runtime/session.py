@@ -1,59 +1,43 @@
 """A program loaded onto devices, whose state stays there between steps."""
 
+import atexit
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
 from shardsim.dtypes import Array
-from shardsim.errors import ArgumentError
+from shardsim.errors import RunError
 from shardsim.graph.ir import Spec
 from shardsim.graph.state import State
+from shardsim.layout.layout import Layout, Region
 from shardsim.program.ir import Program
-from shardsim.runtime.executor import Executor, Pieces
-from shardsim.runtime.transport import Packing
-
-
-class Workers(Protocol):
-    """The executors of one program, wherever they run."""
-
-    count: int
-
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        """Call a method of every executor. Returns their results."""
-        ...
-
-    def close(self) -> None: ...
-
-
-class LocalWorkers:
-    """All ranks on one executor, in this process."""
-
-    count = 1
-
-    def __init__(self, program: Program) -> None:
-        self.executor = Executor(program, Packing(program.devices))
-
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        return [getattr(self.executor, method)(*arguments)]
-
-    def close(self) -> None:
-        pass
-
-
-def start_workers(
-    program: Program, backend: str, actors: int | None = None, address: str | None = None
-) -> Workers:
-    if backend == "local":
-        return LocalWorkers(program)
-    raise ArgumentError(f"The backend is 'ray' or 'local', not {backend!r}.")
+from shardsim.runtime.executor import Content, Load, Pieces
+from shardsim.runtime.routes import Stage
+from shardsim.runtime.workers import LocalWorkers, Workers
 
 
 class Session:
-    def __init__(self, program: Program, states: Sequence[State], workers: Workers) -> None:
+    """`constants` are the program's last inputs, which are sent only once."""
+
+    def __init__(
+        self,
+        program: Program,
+        states: Sequence[State],
+        workers: Workers,
+        constants: Sequence[Array] = (),
+    ) -> None:
         self.program, self.workers = program, workers
         self._indices = {state: index for index, state in enumerate(states)}
         self._loaded: dict[State, int] = {}
+        self._unsent = constants
+        self._needs = [_Needs(program, workers.packing.ranks(w)) for w in range(workers.count)]
+        if not isinstance(workers, LocalWorkers):
+            _REMOTE.add(self)
+            atexit.unregister(_close_remote)
+            atexit.register(_close_remote)  # anew, to run before the handler that ends Ray
 
     @property
     def actors(self) -> int:
@@ -61,14 +45,10 @@ class Session:
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec]) -> list[Array]:
         """One step. Returns the whole outputs, whose shapes and types are `specs`."""
-        for state, index in self._indices.items():
-            if self._loaded.get(state) != state.version:
-                self.workers.call(
-                    "put", index, state.read() if state.content is None else state.content
-                )
-                self._loaded[state] = state.version
-        outputs = self.workers.call("step", inputs)
-        self.workers.call("commit")
+        self._load(first_constant=len(inputs))
+        shares = [[need.input(i, x) for i, x in enumerate(inputs)] for need in self._needs]
+        outputs = self.workers.call("step", shares)
+        self.workers.commit()
         for state, resident in zip(self._indices, self.program.state, strict=True):
             if resident.updated:
                 state.updated_at(self)
@@ -76,15 +56,87 @@ class Session:
         return [_whole(spec, parts) for spec, *parts in zip(specs, *outputs, strict=True)]
 
     def fetch(self, state: State) -> Array:
-        return _whole(state.spec, self.workers.call("get", self._indices[state]))
+        return _whole(state.spec, self.workers.call("get", [self._indices[state]] * self.actors))
 
     def close(self) -> None:
-        """Bring home the state that lives only here, and free the devices."""
+        """Bring home the state that lives only here, unless it is lost, and free the devices."""
+        _REMOTE.discard(self)
         for state in self._indices:
-            if state.home is self:
+            if state.home is self and not self.workers.is_lost:
                 state.read()
-                state.home = None
         self.workers.close()
+
+    def _load(self, first_constant: int) -> None:
+        stale = {
+            state: state.read() if state.content is None else state.content
+            for state in self._indices
+            if self._loaded.get(state) != state.version
+        }
+        if not (stale or self._unsent):
+            return
+        contents = {self._indices[state]: content for state, content in stale.items()}
+        loads = [
+            Load(
+                {i: need.resident(i, content) for i, content in contents.items()},
+                {i: need.input(i, x) for i, x in enumerate(self._unsent, first_constant)},
+            )
+            for need in self._needs
+        ]
+        self.workers.call("load", loads)
+        self._loaded |= {state: state.version for state in stale}
+        self._unsent = ()
+
+
+class _Crop(NamedTuple):
+    """Stands for a whole tensor of which only `box` will be read."""
+
+    box: Region
+    array: Array
+
+    def __call__(self, region: Region) -> Array:
+        if not region.size:
+            return np.empty(region.shape, self.array.dtype)
+        return self.array[(*region.within(self.box), ...)]
+
+
+class _Needs:
+    """Cuts tensors down to the box around what one worker's ranks hold of them."""
+
+    def __init__(self, program: Program, ranks: range) -> None:
+        self._program, self._ranks = program, ranks
+        self._inputs: dict[int, Region] = {}
+
+    def input(self, source: int, array: Array) -> Content:
+        if source not in self._inputs:
+            uses = [(x.stage, x.layout) for x in self._program.inputs if x.source == source]
+            self._inputs[source] = self._box(array, uses)
+        return _crop(array, self._inputs[source])
+
+    def resident(self, index: int, content: Content) -> Content:
+        if callable(content):
+            return content
+        stage, buffer, _ = self._program.state[index]
+        return _crop(content, self._box(content, [(stage, buffer.layout)]))
+
+    def _box(self, array: Array, uses: Iterable[tuple[int, Layout]]) -> Region:
+        if len(self._ranks) == self._program.devices:
+            return Region.all_of(array.shape)
+        held = [
+            region
+            for stage, layout in uses
+            for m in range(layout.micro_batches)
+            for at in [Stage(stage * self._program.stage_devices, m)]
+            for rank in self._ranks
+            if rank in at.ranks(layout) and (region := layout.region(at.virtual(rank))).size
+        ]
+        dims = range(array.ndim)
+        start = tuple(min((region.start[d] for region in held), default=0) for d in dims)
+        stop = tuple(max((region.stop[d] for region in held), default=0) for d in dims)
+        return Region(start, stop, array.shape)
+
+
+def _crop(array: Array, box: Region) -> Content:
+    return array if box.shape == array.shape else _Crop(box, array[box.slices])
 
 
 def _whole(spec: Spec, parts: Iterable[Pieces]) -> Array:
@@ -93,3 +145,14 @@ def _whole(spec: Spec, parts: Iterable[Pieces]) -> Array:
         for region, shard in pieces:
             whole[region.slices] = shard
     return whole
+
+
+_REMOTE: WeakSet[Session] = WeakSet()
+
+
+def _close_remote() -> None:
+    """The user's own exit handlers may still want the parameters."""
+    for session in list(_REMOTE):
+        with suppress(RunError):
+            if session.workers.is_idle:
+                session.close()

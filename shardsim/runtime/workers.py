@@ -1,0 +1,83 @@
+"""The executors of one program, wherever they run."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Protocol
+
+from threadpoolctl import ThreadpoolController
+
+from shardsim.errors import ArgumentError
+from shardsim.program.ir import Program
+from shardsim.runtime.executor import Executor
+from shardsim.runtime.transport import Packing
+
+TIMEOUT_SECONDS = 60.0
+
+
+class Workers(Protocol):
+    count: int
+    packing: Packing
+
+    @property
+    def is_lost(self) -> bool: ...
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a call would not have to wait for one that was interrupted."""
+        ...
+
+    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """Call a method of every executor, each with its own argument. Returns their results."""
+        ...
+
+    def commit(self) -> None:
+        """Keep the state that the last call, a step, has made."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class LocalWorkers:
+    """All ranks on one executor, in this process."""
+
+    count, is_lost, is_idle = 1, False, True
+
+    def __init__(self, program: Program) -> None:
+        self.packing = Packing(program.devices)
+        self.executor = Executor(program, self.packing)
+
+    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        with _blas().limit(limits=1):  # as on the actors, for the same bits
+            return [getattr(self.executor, method)(*arguments)]
+
+    def commit(self) -> None:
+        self.executor.commit()
+
+    def close(self) -> None:
+        pass
+
+
+def start_workers(
+    program: Program,
+    backend: str,
+    actors: int | None = None,
+    address: str | None = None,
+    timeout: float | None = None,
+) -> Workers:
+    """The last three arguments concern Ray alone."""
+    if backend == "local":
+        return LocalWorkers(program)
+    if backend != "ray":
+        raise ArgumentError(f"The backend is 'ray' or 'local', not {backend!r}.")
+    if actors is not None and not (isinstance(actors, int) and actors > 0):
+        raise ArgumentError(f"The number of actors is a whole number above 0, not {actors!r}.")
+    if timeout is not None and not 1 <= timeout <= 1e6:
+        raise ArgumentError(f"The time-out is from 1 to 1,000,000 seconds, not {timeout!r}.")
+    from shardsim.runtime.pool import RayWorkers
+
+    return RayWorkers(program, actors, address, timeout or TIMEOUT_SECONDS)
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
