@@ -2,6 +2,7 @@
 
 from shardsim import context, nn, ops, primitives, train  # noqa: F401
 from shardsim.api.plan import Plan, plan
+from shardsim.api.verify import verify
 from shardsim.common.parameter import Parameter, ParameterTuple
 from shardsim.common.tensor import Tensor
 from shardsim.dtypes import (
@@ -57,4 +58,5 @@ __all__ = [
     "uint32",
     "uint64",
     "value_and_grad",
+    "verify",
 ]

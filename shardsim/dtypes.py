@@ -44,6 +44,10 @@ def epsilon(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype).eps)
 
 
+def smallest_normal(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).smallest_normal)  # type: ignore[no-untyped-call]
+
+
 def short_name(dtype: DType) -> str:
     name = dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")
     return name.partition("_")[0]

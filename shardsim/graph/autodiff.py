@@ -113,6 +113,8 @@ class _Backward:
             if len(grads) > len(node.inputs):
                 raise TraceError(f"{node}: its vjp gives {len(grads)} gradients, too many.")
             return grads + [None] * (len(node.inputs) - len(grads))
+        if not op.has_expand and not self.trace.needs_vjps:
+            return [None] * len(node.inputs)
         if not op.has_expand:
             raise TraceError(f"{node} has no gradient. Give the op a vjp, or use stop_gradient.")
         start = len(self.trace.nodes)

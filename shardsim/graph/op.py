@@ -45,6 +45,7 @@ class Op:
     # The FLOPs are those of matrix products, which run at the device's peak rate.
     is_contraction: ClassVar[bool] = False
 
+    is_users: ClassVar[bool] = False
     has_kernel: ClassVar[bool] = False
     has_vjp: ClassVar[bool] = False
     has_expand: ClassVar[bool] = False
@@ -53,6 +54,7 @@ class Op:
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         dataclass(frozen=True, repr=False)(cls)
+        cls.is_users = not cls.__module__.startswith("shardsim.")
         cls.has_kernel = cls.kernel is not Op.kernel
         cls.has_vjp = cls.vjp is not Op.vjp
         cls.has_expand = cls.expand is not Op.expand

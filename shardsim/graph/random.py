@@ -17,6 +17,7 @@ class Stream:
     purpose: int
     seed: int = 0
     counter: int = 0
+    is_seeded: bool = False
 
     def next_key(self) -> Array:
         key = np.zeros(1, np.uint64)
@@ -32,7 +33,7 @@ WEIGHTS, OPERATIONS = Stream(purpose=1), Stream(purpose=2)
 
 def seed_all(seed: int) -> None:
     for stream in (WEIGHTS, OPERATIONS):
-        stream.seed, stream.counter = seed, 0
+        stream.seed, stream.counter, stream.is_seeded = seed, 0, True
 
 
 def flat_indices(region: Region) -> Array:

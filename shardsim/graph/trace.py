@@ -37,6 +37,7 @@ class Trace:
     recompute: str = "none"  # "full": every block of a container; "selective": the cheap cells
     # Recomputation repeats a region to its end, even past what the gradients need.
     recomputes_all: bool = False
+    needs_vjps: bool = True  # if not, an op without a gradient stops it
     nodes: list[Node | Repeat] = field(default_factory=list)
     scope: Scope = field(default_factory=Scope)
     deriving: Node | None = None  # new nodes stand in for this one, and take its name and line

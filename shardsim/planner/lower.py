@@ -76,6 +76,7 @@ class _Line:
     bodies: dict[object, _LoweredBody | None]
     versions: Versions
     prefix: str = ""
+    repeat: int = 0
     uses: Counter[Value] = field(default_factory=Counter)
     labels: dict[Value, Label] = field(default_factory=dict)
     looped: set[Value] = field(default_factory=set)  # made in a loop of the model's own
@@ -122,7 +123,7 @@ class _Line:
         self.versions.held[value] = [self.settled(value, home, reason)]
 
     def _label(self, node: Node) -> Label:
-        return Label(join(self.prefix, node.name), node.source, node.scope.phase)
+        return Label(join(self.prefix, node.name), node.source, node.scope.phase, self.repeat)
 
     def _node(self, node: Node, sharding: Sharding) -> None:
         if is_expanded(node, sharding):
@@ -216,7 +217,8 @@ class _Line:
     def _repeat(self, node: Repeat) -> None:
         """Call the body's block for these layouts. Versions cross the call in both directions."""
         body, versions = node.body, self.versions
-        label = Label(node.name, body.nodes[0].source if body.nodes else "", node.scope.phase)
+        source = body.nodes[0].source if body.nodes else ""
+        label = Label(node.name, source, node.scope.phase, id(node))
         if versions.options.zero_stage in (1, 2) and not node.parent:
             for x, own in zip(node.inputs, body.inputs, strict=True):
                 if self.roles[x] == "weight" and x in versions.held:  # once, for all micro-batches
@@ -236,7 +238,7 @@ class _Line:
             name = join(node.name, inner.name)
             outer[inner] = Buffer(inner.layout, inner.dtype, inner.role, name, inner.value)
             if cause := lowered.causes.get(inner):
-                own = cause.label._replace(name=join(node.name, cause.label.name))
+                own = cause.label._replace(name=join(node.name, cause.label.name), repeat=id(node))
                 versions.causes[outer[inner]] = Cause(own, cause.reason)
         values = node.inputs + node.outputs
         for i, buffers in lowered.exports.items():
@@ -283,6 +285,7 @@ class _Line:
 
     def _inner(self, node: Repeat, versions: Versions, prefix: str) -> "_Line":
         line = _Line(self.graph, self.assignment, self.roles, self.bodies, versions, prefix)
+        line.repeat = id(node)
         line.count_uses(node.body.nodes, node.body.outputs)
         for inner in node.body.nodes:
             line.lower(inner)

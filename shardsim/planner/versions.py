@@ -103,6 +103,7 @@ class Versions:
             first,
             layout=first.layout.with_pending(ax.in_space(first.layout.pending)),
             dtype=dtypes.float32 if is_widened else first.dtype,
+            value=first.value if len(parts) == 1 else 0,
         )
         cause = self.causes.get(first)
         if cause:

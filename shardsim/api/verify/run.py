@@ -1,0 +1,228 @@
+"""The checks in order: read the plan, run it, run it in float64, then try the users' own ops."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shardsim.api.describe import size
+from shardsim.api.plan import MAX_DEVICES_TO_RUN, Plan, plan, plan_for
+from shardsim.api.request import Setup
+from shardsim.api.verify.compare import compare, is_explicit_collective
+from shardsim.api.verify.mindspore import departures
+from shardsim.api.verify.per_rank import compare_step
+from shardsim.api.verify.report import Finding, Report
+from shardsim.api.verify.user_ops import check_claims
+from shardsim.api.verify.waste import waste, written_nodes
+from shardsim.api.verify.widen import wide_array, wide_plan
+from shardsim.common.tree import tensors_in
+from shardsim.dtypes import Array, float64, is_float
+from shardsim.errors import ArgumentError, PlanError, TraceError
+from shardsim.graph import random, trace
+from shardsim.graph.autodiff import gradients
+from shardsim.graph.ir import Graph, Spec
+from shardsim.layout import axes as ax
+from shardsim.layout.layout import Region
+from shardsim.planner.assign import given_cuts
+from shardsim.planner.plan import Planned, realise
+from shardsim.planner.request import Parallel
+from shardsim.program.ir import Compute
+
+MAX_FLOPS = 1e12  # a check runs them several times in float64: minutes on a few cores
+MAX_KERNELS = 5e6
+_SEVERITIES = ("error", "warning", "info")
+
+
+def verify(
+    net: Callable[..., Any], *inputs: Any, backend: str = "local", **keywords: Any
+) -> Report:
+    """Plan `net` as `ms.plan` does with these keywords, and compare one step with one device.
+
+    Outputs, gradients and updated state are compared. The net and the random counters are left
+    as they were. Where inputs are `Spec`s or the job is too large, it gets the static checks only.
+    """
+    with _counters_kept():
+        return verify_plan(plan(net, *inputs, **keywords), inputs, backend)
+
+
+def verify_plan(made: Plan, inputs: Sequence[Any], backend: str = "local") -> Report:
+    """The same for a plan that exists, and may be in the middle of training."""
+    if backend not in ("local", "ray"):
+        raise ArgumentError(f"The backend is 'ray' or 'local', not {backend!r}.")
+    planned = made._planned
+    findings, compared = [*waste(planned), *departures(planned)], 0
+    skipped = _too_large(planned)
+    if not skipped and any(isinstance(x, Spec) for x in inputs):
+        skipped = "Its inputs are shapes without values."
+    if not skipped:
+        with _counters_kept():
+            check = _Check(made._setup, planned, made._arrays(inputs), backend)
+            findings += check.run()
+        compared = check.compared
+        if not compared and all(finding.severity != "error" for finding in findings):
+            skipped = "Each rank has values of its own, and none has a counterpart on one device."
+    if skipped:
+        findings.append(Finding("not-compared", "info", f"{skipped} Only the static checks apply."))
+    return Report(planned.options.devices, _merged(findings), compared, skipped)
+
+
+class _Check:
+    def __init__(
+        self, setup: Setup, planned: Planned, arguments: list[Array], backend: str
+    ) -> None:
+        self.setup, self.planned, self.arguments, self.backend = setup, planned, arguments, backend
+        self.fed = [produce() for produce in planned.graph.feeds.values()]
+        self.compared = 0
+
+    def run(self) -> Iterator[Finding]:
+        planned, options = self.planned, self.planned.options
+        if options.devices > 1 and not options.is_planned:
+            yield from self._per_rank()
+            return
+        for node, name in written_nodes(planned).items():
+            if is_explicit_collective(node, options.stage_devices):
+                message = "An explicit collective has no meaning on one device, and is trusted."
+                yield Finding("per-rank", "info", message, name, node.source)
+        found = list(self._judged(planned))
+        if not planned.graph.gradient_of and all(one.severity != "error" for one in found):
+            try:
+                backward = _with_gradients(self.setup, planned)
+            except (PlanError, TraceError) as error:
+                message = f"Gradients were not compared, as they cannot be planned: {error}"
+                found.append(Finding("no-gradients", "warning", message))
+            else:
+                found += self._judged(backward) if backward else ()
+        yield from found
+
+    def _judged(self, planned: Planned) -> Iterator[Finding]:
+        given = self._given(planned.graph, self.fed)
+        verdict = compare(planned, given, self.backend)
+        self.compared = max(self.compared, verdict.compared)
+        nodes = planned.graph.distinct_nodes()
+        is_narrow = any(
+            is_float(x.dtype) and x.dtype != float64 for n in nodes for x in n.inputs + n.outputs
+        )
+        if is_narrow and not verdict.mismatch:
+            verdict = compare(wide_plan(planned), list(map(wide_array, given)), self.backend)
+        if verdict.mismatch:
+            yield verdict.mismatch
+        tried = set()
+        for node, operands in verdict.operands.items():
+            if (key := (node.op, *(x.spec for x in node.inputs))) not in tried:
+                tried.add(key)
+                yield from check_claims(node, list(map(wide_array, operands)))
+
+    def _per_rank(self) -> Iterator[Finding]:
+        request = replace(
+            self.setup.request, devices=1, parallel=Parallel(), reporter=0, split_inputs=False
+        )
+        single = plan_for(replace(self.setup, request=request))._planned
+        if self.planned.options.split_inputs and len(self.fed) == len(single.graph.feeds):
+            ours, theirs = (
+                list(map(wide_array, self._given(own.graph, self.fed)))
+                for own in (self.planned, single)
+            )
+            self.compared, findings = compare_step(
+                wide_plan(self.planned), ours, wide_plan(single), theirs, self.backend
+            )
+            yield from findings
+        if any(node.op.is_users for node in single.graph.distinct_nodes()):
+            yield from self._judged(single)
+
+    def _given(self, graph: Graph, fed: list[Array]) -> list[Array]:
+        """An array for each of the graph's inputs. A lazy parameter stays lazy."""
+        state = [
+            s.content(Region.all_of(s.spec.shape)) if callable(s.content) else s.read()
+            for s in graph.reads
+        ]
+        # A graph that was traced again has the same feeds, and may have further random keys.
+        fed = fed + [produce() for produce in list(graph.feeds.values())[len(fed) :]]
+        return [*self.arguments, *state, *fed, *map(trace.data_of, graph.constants)]
+
+
+def _with_gradients(setup: Setup, planned: Planned) -> Planned | None:
+    """The plan with the same cuts that also differentiates by float inputs and trained weights."""
+
+    def net(*inputs: Any) -> Any:
+        tape, rng = trace.current(), np.random.default_rng(0)
+        assert tape is not None
+        outputs = list(map(trace.as_value, tensors_in(setup.net(*inputs))))
+        weights = [x for state, x in tape.reads.items() if state.is_trained]
+        wrt = [x for x in (*map(trace.as_value, tensors_in(inputs)), *weights) if is_float(x.dtype)]
+        seeds = [
+            (y, trace.constant(np.asarray(rng.standard_normal(y.shape), y.dtype)))
+            for y in outputs
+            if is_float(y.dtype)
+        ]
+        tape.needs_vjps = False
+        return outputs, gradients(tape, 0, seeds, wrt) if seeds else []
+
+    graph = replace(setup, net=net).trace(setup.request.parallel).graph
+    if not graph.gradient_of:
+        return None
+    assignment = planned.assignment
+    chosen = {
+        name: assignment.shardings[node]
+        for name, node in planned.graph.named_nodes()
+        if assignment.origins.get(node) == "search"
+    }
+    searched = {
+        n: chosen[name] for name, n in graph.named_nodes() if name in chosen and not n.parent
+    }
+    return realise(graph, planned.options, given_cuts(graph, planned.options), searched)
+
+
+def _too_large(planned: Planned) -> str | None:
+    program = planned.program
+    refusal = "It is too large to execute:"
+    if program.devices > MAX_DEVICES_TO_RUN:
+        return f"{refusal} {program.devices:,} devices, against {MAX_DEVICES_TO_RUN:,} at most."
+    elements, flops, kernels = 2 * sum(x.size for x in planned.graph.inputs), 0.0, 0
+    for section, _, one in program.walk():
+        runs = program.runs[section]
+        kernels += runs * program.stage_devices
+        for y in one.outputs:
+            distinct = runs * ax.ways(ax.in_space(y.layout.axes))
+            elements += y.layout.shard_size * distinct
+        if isinstance(one, Compute):
+            reads, writes = ([b.shard for b in side] for side in (one.inputs, one.outputs))
+            flops += one.op.flops(reads, writes) * distinct
+    # Every tensor is kept in float64, in shards and whole, and so are the gradients.
+    needed = elements * 8 * (2 if planned.graph.gradient_of else 6)
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    if needed > present:
+        return (
+            f"{refusal} a check would keep {size(needed)}, and half this host is {size(present)}."
+        )
+    if flops > MAX_FLOPS:
+        return f"{refusal} {flops:.1e} FLOPs in a step, against {MAX_FLOPS:.0e} at most."
+    if kernels > MAX_KERNELS:
+        return f"{refusal} {kernels:.1e} kernels in a step, against {MAX_KERNELS:.0e} at most."
+    return None
+
+
+def _merged(findings: Iterable[Finding]) -> list[Finding]:
+    """What is said of many ops alike is said once."""
+    groups: dict[tuple[str, str], dict[str, Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.kind, finding.message), {}).setdefault(finding.op, finding)
+    merged = []
+    for first, *others in (group.values() for group in groups.values()):
+        names = ", ".join(other.op for other in others[:3])
+        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+        merged.append(
+            replace(first, message=f"{first.message} Also at {names}{more}.") if others else first
+        )
+    return sorted(merged, key=lambda finding: _SEVERITIES.index(finding.severity))
+
+
+@contextmanager
+def _counters_kept() -> Iterator[None]:
+    before = random.WEIGHTS.counter, random.OPERATIONS.counter
+    try:
+        yield
+    finally:
+        random.WEIGHTS.counter, random.OPERATIONS.counter = before
