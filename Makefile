@@ -27,4 +27,5 @@ $(BIN)/pip:
 # The project with one extra, installed again whenever pyproject.toml changes.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m compileall -q shardsim
 	touch $@

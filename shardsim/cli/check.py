@@ -10,6 +10,9 @@ from shardsim.cli.options import (
     opened,
 )
 from shardsim.cli.output import print_json
+from shardsim.errors import PlanError
+
+_MAX_BATCH_BYTES = 1 << 30
 
 
 def command(
@@ -20,11 +23,18 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Compare one sharded training step with one device."""
-    from shardsim.api.verify import verify
+    from shardsim.api.verify import Finding, Report, verify
 
     with opened(job, overrides, as_json) as workload:
         options = workload.job.plan_options()
-        report = verify(workload.step, *workload.batch(0), **options, backend=backend.value)
+        # Shapes alone get the static checks.
+        is_huge = sum(spec.nbytes for spec in workload.specs) > _MAX_BATCH_BYTES
+        inputs = workload.specs if is_huge else workload.batch(0)
+        try:
+            report = verify(workload.step, *inputs, **options, backend=backend.value)
+        except PlanError as refusal:
+            findings = [Finding("refused", "error", str(refusal))]
+            report = Report(options["devices"], findings, skipped="there is no plan")
     if as_json:
         print_json(report.to_dict())
     else:

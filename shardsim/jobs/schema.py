@@ -1,13 +1,15 @@
 """The keys of a job file."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from shardsim.files.documents import Document, bad_key
 from shardsim.files.units import Bytes
 
 MAX_DEVICES = 65_536
+
+Count = Annotated[int, Field(gt=0, lt=2**31)]
 
 # The keys of `model` that each kind takes. Its builder is the module of that name in `kinds/`.
 MODEL_KEYS = {
@@ -31,21 +33,21 @@ class ModelSection(Document):
     python: str | None = _key("Your own model, as FILE.py:FUNCTION.")
     hf: str | None = _key("A Hugging Face model's id or folder.")
     args: dict[str, Any] = _key("Keyword arguments for your function.", {})
-    input_shape: list[PositiveInt] | None = _key("One row's shape.", max_length=32)
+    input_shape: list[Count] | None = _key("One row's shape.", max_length=32)
     input_dtype: Literal["float32", "int32", "int64"] = _key("The input's type.", "float32")
-    classes: PositiveInt | None = _key("Labels lie below this number.")
-    layers: PositiveInt | None = _key("Repeated blocks.")
-    hidden: PositiveInt | None = _key("The width between blocks.")
-    ffn: PositiveInt | None = _key("The width inside a feed-forward block.")
-    heads: PositiveInt | None = _key("Attention heads.")
-    kv_heads: PositiveInt | None = _key("Key-value heads; fewer gives grouped-query attention.")
+    classes: Count | None = _key("Labels lie below this number.")
+    layers: Count | None = _key("Repeated blocks.", le=10_000)
+    hidden: Count | None = _key("The width between blocks.")
+    ffn: Count | None = _key("The width inside a feed-forward block.")
+    heads: Count | None = _key("Attention heads.")
+    kv_heads: Count | None = _key("Key-value heads; fewer gives grouped-query attention.")
     gated_ffn: bool = _key("True: the Llama family. False: GPT.", False)
-    vocab: PositiveInt | None = _key("The vocabulary's size.")
-    seq: PositiveInt | None = _key("Tokens per row.")
+    vocab: Count | None = _key("The vocabulary's size.")
+    seq: Count | None = _key("Tokens per row.")
     tied_embeddings: bool = _key("The output layer shares the embedding's weights.", True)
     flash_attention: bool = _key("Attention is one fused op.", False)
-    experts: PositiveInt | None = _key("Experts in each mixture-of-experts layer.")
-    top_k: PositiveInt | None = _key("Experts per token.")
+    experts: Count | None = _key("Experts in each mixture-of-experts layer.")
+    top_k: Count | None = _key("Experts per token.")
     capacity_factor: float = _key("An expert's seats per row, over its even share.", 1.25, gt=0)
     dropout: float = _key("The share of activations dropped in training.", 0.0, ge=0, lt=1)
 
@@ -73,8 +75,8 @@ class ModelSection(Document):
 class TrainSection(Document):
     """How it is trained."""
 
-    global_batch: PositiveInt = _key("Rows per step, over all devices.", 64)
-    steps: PositiveInt = _key("Optimizer steps.", 20)
+    global_batch: Count = _key("Rows per step, over all devices.", 64)
+    steps: Count = _key("Optimizer steps.", 20)
     optimizer: Literal["sgd", "momentum", "adam", "adamw"] = _key("The update rule.", "adam")
     lr: float = _key("The learning rate, which is constant.", 1e-3, ge=0)
     weight_decay: float = _key("Decoupled for adamw, an L2 term for the others.", 0.0, ge=0)
@@ -91,17 +93,17 @@ class ParallelSection(Document):
     ] = _key("auto keeps what is given and searches the rest.", "semi_auto")
     strategy: str | None = _key("Per-op strategies: a file, or a name from strategies/.")
     memory_limit: Bytes | None = _key("Per device, such as 70 GiB; by default the cluster's.")
-    dp: PositiveInt | None = _key("Data-parallel replicas.")
-    tp: PositiveInt | None = _key("Tensor-parallel ways.")
-    pp: PositiveInt | None = _key("Pipeline stages.")
-    cp: PositiveInt | None = _key("Context-parallel ways.")
-    ep: PositiveInt | None = _key("Expert-parallel ways.")
-    micro_batch: PositiveInt | None = _key("Rows per replica and micro-batch.")
+    dp: Count | None = _key("Data-parallel replicas.")
+    tp: Count | None = _key("Tensor-parallel ways.")
+    pp: Count | None = _key("Pipeline stages.")
+    cp: Count | None = _key("Context-parallel ways.")
+    ep: Count | None = _key("Expert-parallel ways.")
+    micro_batch: Count | None = _key("Rows per replica and micro-batch.")
     schedule: Literal["none", "gpipe", "1f1b", "interleaved-1f1b", "zero-bubble"] | None = _key(
         "The pipeline's schedule."
     )
-    interleaving: PositiveInt | None = _key("Model chunks per pipeline rank.")
-    stage_layers: Literal["even", "balanced"] | list[PositiveInt] | None = _key(
+    interleaving: Count | None = _key("Model chunks per pipeline rank.")
+    stage_layers: Literal["even", "balanced"] | list[Count] | None = _key(
         "Layers per chunk: even where they divide, balanced by cost, or listed."
     )
     zero_stage: int | None = _key("1 cuts optimizer state, 2 gradients, 3 weights.", ge=0, le=3)
@@ -147,10 +149,10 @@ class DataSection(Document):
 class RuntimeSection(Document):
     """Where the emulated devices run."""
 
-    actors: PositiveInt | None = _key("Ray actors to pack the devices on; by default one per core.")
+    actors: Count | None = _key("Ray actors to pack the devices on; by default one per core.")
     address: str | None = _key("HOST:PORT of a running Ray; by default a private one is started.")
     checkpoint_dir: str | None = _key("Where checkpoints are kept.")
-    checkpoint_every: PositiveInt = _key("Steps between checkpoints.", 50)
+    checkpoint_every: Count = _key("Steps between checkpoints.", 50)
 
 
 class JobFile(Document):

@@ -29,7 +29,8 @@ def train(
     job = workload.job
     if job.runtime.checkpoint_dir:
         raise job.error("runtime.checkpoint_dir", "this version cannot write checkpoints.")
-    workload.batch(0)  # bad data is refused before anything starts
+    if workload.batches:
+        workload.batches.test()  # bad data is refused before anything starts
     losses, seconds = [], []
     with workload.plan() as step_plan:
         actors = _start(step_plan, workload, backend)

@@ -32,7 +32,9 @@ class Workload:
         self.with_loss = WithLoss(net, criterion)
         self.step: nn.Cell = self.with_loss
         if not trains_itself:
-            self.step = TrainStep(self.with_loss, _optimizer(job, net))
+            replicas = job.parallel.devices if job.parallel.mode == "data_parallel" else 1
+            scales_loss = job.train.precision == "fp16"
+            self.step = TrainStep(self.with_loss, _optimizer(job, net), scales_loss, replicas)
         for key in ("optimizer", "lr", "weight_decay") if trains_itself else ():
             if key in job.train.model_fields_set:
                 raise job.error(f"train.{key}", "the model takes its own gradients and steps.")
@@ -71,5 +73,5 @@ def _optimizer(job: Job, net: nn.Cell) -> nn.Cell:
     settings: dict[str, Any] = {"learning_rate": train.lr, "weight_decay": train.weight_decay}
     if train.optimizer == "momentum":
         return nn.Momentum(parameters, momentum=0.9, **settings)
-    kinds = {"sgd": nn.SGD, "adam": nn.Adam, "adamw": nn.AdamWeightDecay}
+    kinds = {"sgd": nn.SGD, "adam": nn.Adam, "adamw": nn.AdamW}
     return kinds[train.optimizer](parameters, **settings)

@@ -34,6 +34,18 @@ class WithLoss(nn.Cell):
         return self.criterion(first_output(self.net(*inputs[:-1])), inputs[-1])
 
 
-class TrainStep(nn.TrainOneStepCell):
+class TrainStep(nn.Cell):
+    """One optimizer step. It gives the loss, averaged over `replicas` that each have their own."""
+
+    def __init__(self, net: nn.Cell, optimizer: Any, scales_loss: bool, replicas: int) -> None:
+        super().__init__(auto_prefix=False)
+        self.replicas = replicas
+        self.step = nn.TrainOneStepCell(net, optimizer)
+        if scales_loss:
+            # A low start, so that a short run loses no steps to finding the scale.
+            scale = nn.DynamicLossScaleUpdateCell(2**10, scale_factor=2, scale_window=200)
+            self.step = nn.TrainOneStepWithLossScaleCell(net, optimizer, scale)
+
     def construct(self, *inputs: Any) -> Any:
-        return super().construct(*inputs)  # the line that the optimizer's ops point at
+        loss = first_output(self.step(*inputs))
+        return ops.AllReduce()(loss) / self.replicas if self.replicas > 1 else loss

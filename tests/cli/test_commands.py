@@ -56,6 +56,7 @@ def test_every_plan_of_lenet_gives_the_losses_of_one_device(shardsim):
             "lenet --set parallel.devices=1",
             "lenet",
             "lenet-auto",
+            "lenet --set parallel.mode=DATA_PARALLEL",
             "lenet --set parallel.devices=7",
         )
     )

@@ -46,6 +46,7 @@ def test_an_override_replaces_its_alternative():
         (LEAST.replace("mlp", "mlp, heads: 2"), ":1: model.heads: a model of kind mlp takes only"),
         (LEAST.replace("mlp", "mlp, python: a.py"), ":1: model: .*not name and python"),
         (LEAST + "  memory_limit: 70 Gb\n", ":4: parallel.memory_limit: .*bits or bytes"),
+        (LEAST.replace("mlp", "mlp, hidden: 1e12"), ":1: model.hidden: should be less than"),
         (LEAST + "  memory_limit: 0\n", ":4: parallel.memory_limit: .*above zero"),
         (LEAST + "cluster: emulted\n", ":4: cluster: .*Did you mean 'emulated'"),
         (LEAST + "  strategy: none.yaml\n", ":4: parallel.strategy: .*no such strategy file"),
