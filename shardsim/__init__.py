@@ -1,10 +1,21 @@
 """Plan, check and run sharded training without a cluster."""
 
-from shardsim import context, nn, ops, primitives, train  # noqa: F401
+from shardsim import communication, context, nn, ops, primitives, train  # noqa: F401
+from shardsim.api.implicit import jit
 from shardsim.api.plan import Plan, plan
 from shardsim.api.verify import verify
 from shardsim.common.parameter import Parameter, ParameterTuple
 from shardsim.common.tensor import Tensor
+from shardsim.context import (
+    GRAPH_MODE,
+    PYNATIVE_MODE,
+    ParallelMode,
+    get_auto_parallel_context,
+    get_context,
+    reset_auto_parallel_context,
+    set_auto_parallel_context,
+    set_context,
+)
 from shardsim.dtypes import (
     bfloat16,
     bool_,
@@ -24,13 +35,17 @@ from shardsim.errors import ShardsimError
 from shardsim.graph.random import seed_all as set_seed
 from shardsim.layout.grid import Grid as Layout
 from shardsim.ops.grad import grad, value_and_grad
+from shardsim.ops.pinning import shard
 from shardsim.train import DynamicLossScaleManager, FixedLossScaleManager, Model, amp
 
 __all__ = [
+    "GRAPH_MODE",
+    "PYNATIVE_MODE",
     "DynamicLossScaleManager",
     "FixedLossScaleManager",
     "Layout",
     "Model",
+    "ParallelMode",
     "Parameter",
     "ParameterTuple",
     "Plan",
@@ -39,19 +54,27 @@ __all__ = [
     "amp",
     "bfloat16",
     "bool_",
+    "communication",
     "context",
     "float16",
     "float32",
     "float64",
+    "get_auto_parallel_context",
+    "get_context",
     "grad",
     "int8",
     "int16",
     "int32",
     "int64",
+    "jit",
     "nn",
     "ops",
     "plan",
+    "reset_auto_parallel_context",
+    "set_auto_parallel_context",
+    "set_context",
     "set_seed",
+    "shard",
     "train",
     "uint8",
     "uint16",

@@ -1,52 +1,173 @@
-"""Calling a cell under a parallel context, where an input is one rank's batch."""
+"""Calling a cell or a function under a parallel context, where an input is one rank's batch."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from typing import Any
 
 import numpy as np
 
 from shardsim import context
-from shardsim.common.tree import map_tensors
+from shardsim.api import strategy_checkpoint
+from shardsim.api.plan import Plan, plan_for
+from shardsim.api.request import Setup, setup_for
+from shardsim.api.tracing import abstract
+from shardsim.common.parameter import Parameter
+from shardsim.common.tree import map_tensors, tensors_in
+from shardsim.dtypes import Array
+from shardsim.errors import ArgumentError
+from shardsim.graph import trace
+from shardsim.graph.ir import Value
+from shardsim.graph.source import user_line
 
-if TYPE_CHECKING:
-    from shardsim.api.plan import Plan
+MAX_LOADED_PLANS = 4  # each holds its devices, and on Ray their actors
 
 
-def is_parallel() -> bool:
+@dataclass(eq=False)
+class Call:
+    """A net with its arguments, as a function of the tensors among them that are no Parameters."""
+
+    net: Callable[..., Any]
+    arguments: tuple[Sequence[Any], Mapping[str, Any]]  # with shapes for those tensors
+    cells: list[Any] = field(default_factory=list)  # the outermost that its trace went through
+
+    def __call__(self, *tensors: Any) -> Any:
+        remaining = iter(tensors)
+        inputs, keywords = _map_data(lambda _: next(remaining), self.arguments)
+        result = self.net(*inputs, **keywords)
+        if current := trace.current():
+            self.cells = [cell for path, cell in current.paths.values() if not path]
+        return result
+
+    @property
+    def fingerprint(self) -> list[Any]:
+        return [cell._fingerprint() for cell in self.cells]
+
+
+@dataclass
+class Compiled:
+    call: Call
+    fingerprint: list[Any]
+    plan: Plan
+
+
+@dataclass
+class Plans:
+    """A net's plans, by the arguments and settings that they were made for."""
+
+    by_key: dict[Hashable, list[Compiled]] = field(default_factory=dict)
+    latest: Compiled | None = None
+
+
+class Compiler:
+    """Turns calls into plans. The `mindspore` alias puts a subclass in `compiler`."""
+
+    def mode_for(self, net: Callable[..., Any]) -> str:
+        return context.parallel.parallel_mode
+
+    def plan(self, call: Call, setup: Setup, tensors: Sequence[Any]) -> Plan:
+        return plan_for(setup)
+
+
+compiler = Compiler()
+_loaded: list[Plan] = []
+
+
+def is_parallel(net: Callable[..., Any]) -> bool:
+    """Whether a call from here is planned, and runs on the emulated devices."""
+    is_alone = context.parallel.device_num == 1 or compiler.mode_for(net) == "stand_alone"
+    return not is_alone and trace.current() is None
+
+
+def call(net: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    arguments = tuple(inputs), dict(keywords)
+    tensors = whole_batch(_data_in(arguments))
+    plan = _compiled(net, arguments, tensors)
+    _loaded[:] = [*(other for other in _loaded if other is not plan), plan]
+    unload(keep=MAX_LOADED_PLANS)
+    return plan.run(*tensors, backend=context.general.backend)
+
+
+def compiled(net: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Plan:
+    """The plan for inputs as the graph sees them. It is kept while what it depends on stays."""
+    arguments = tuple(inputs), dict(keywords)
+    return _compiled(net, arguments, _data_in(arguments))
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as one plan under a parallel mode, as a cell is. Otherwise it simply runs."""
+
+    @wraps(function, updated=())
+    def planned(*inputs: Any, **keywords: Any) -> Any:
+        if is_parallel(planned):
+            return call(planned, inputs, keywords)
+        return function(*inputs, **keywords)
+
+    return planned
+
+
+def plans_of(net: Callable[..., Any]) -> Plans:
+    return vars(net).setdefault("_plans", Plans())
+
+
+def unload(keep: int = 0) -> None:
+    """Free the devices of all but the plans that ran last."""
+    while len(_loaded) > keep:
+        _loaded.pop(0).close()
+
+
+def whole_batch(tensors: Sequence[Any]) -> list[Any]:
+    """In a planned mode, what the ranks hold together if each is given these tensors."""
     settings = context.parallel
-    return settings.parallel_mode != "stand_alone" and settings.device_num > 1
-
-
-def call(cell: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    settings = context.parallel
-    whole = (tuple(inputs), dict(keywords))
-    if (
-        settings.parallel_mode in ("semi_auto_parallel", "auto_parallel")
-        and not settings.full_batch
-    ):
+    if not settings.is_planned or settings.full_batch:
+        return list(tensors)
+    if isinstance(settings.dataset_strategy, str):
         ranks = settings.device_num // settings.pipeline_stages
-        whole = map_tensors(
-            lambda x: np.concatenate([np.asarray(x)] * ranks) if x.ndim else x, whole
+        return [_tiled(x, (ranks, *[1] * x.ndim)[: x.ndim]) for x in tensors]
+    cuts = settings.dataset_strategy
+    if list(map(len, cuts)) != [x.ndim for x in tensors]:
+        raise ArgumentError(
+            f"{user_line()}: dataset_strategy needs a tuple per input and a cut per dimension, but "
+            f"is {cuts} for shapes {[x.shape for x in tensors]}."
         )
-    return compiled(cell, *whole).run(*whole, backend=context.general.backend)
+    return list(map(_tiled, tensors, cuts))
 
 
-def compiled(cell: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> "Plan":
-    """The plan for inputs as the graph sees them. It is kept while nothing it depends on changes."""
-    from shardsim.api.plan import plan_for  # the planner is loaded only once it is needed
-    from shardsim.api.request import setup_for
-    from shardsim.api.tracing import abstract
-
-    shapes = abstract((tuple(inputs), dict(keywords)))
-    key = repr((shapes, context.parallel, context.general, cell._fingerprint()))
-    plans = vars(cell).setdefault("_plans", {})
-    if key not in plans:
-        setup = setup_for(partial(_unpacked, cell), shapes)
-        plans[key] = plan_for(replace(setup, request=replace(setup.request, split_inputs=False)))
-    return plans[key]
+def _tiled(x: Any, copies: Sequence[int]) -> Array:
+    return np.asarray(np.tile(np.asarray(x), copies))
 
 
-def _unpacked(cell: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    return cell(*inputs, **keywords)
+def _compiled(net: Callable[..., Any], arguments: Any, tensors: Sequence[Any]) -> Plan:
+    shapes, mode = abstract(tensors), compiler.mode_for(net)
+    remaining = iter(shapes)
+    new = Call(net, _map_data(lambda _: next(remaining), arguments))
+    plans = plans_of(net)
+    key = _key(new.arguments), mode, repr(context.parallel), repr(context.general)
+    kept = plans.by_key.setdefault(key, [])
+    found = next((one for one in kept if one.fingerprint == one.call.fingerprint), None)
+    if found is None:
+        setup = setup_for(new, shapes, mode=mode)
+        setup = replace(setup, request=replace(setup.request, split_inputs=False))
+        plan = compiler.plan(new, strategy_checkpoint.loading(setup), tensors)
+        strategy_checkpoint.save(plan._planned)
+        kept.append(found := Compiled(new, new.fingerprint, plan))
+    plans.latest = found
+    return found.plan
+
+
+def _map_data(function: Callable[[Any], Any], tree: Any) -> Any:
+    return map_tensors(lambda x: x if isinstance(x, Parameter) else function(x), tree)
+
+
+def _data_in(tree: Any) -> list[Any]:
+    return [x for x in tensors_in(tree) if not isinstance(x, Parameter)]
+
+
+def _key(argument: Any) -> Hashable:
+    if isinstance(argument, Value):
+        return argument.spec
+    if isinstance(argument, dict | tuple | list):
+        items = argument.items() if isinstance(argument, dict) else argument
+        return type(argument), *map(_key, items)
+    is_plain = isinstance(argument, bool | int | float | str | np.dtype | None)
+    return repr(argument) if is_plain else id(argument)

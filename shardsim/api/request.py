@@ -17,8 +17,9 @@ from shardsim.errors import ArgumentError, ArgumentTypeError, PlanError, Strateg
 from shardsim.files.documents import suggest
 from shardsim.files.strategies import load_strategies
 from shardsim.files.units import parse_bytes
-from shardsim.planner.options import Mode
-from shardsim.planner.request import Parallel, Request
+from shardsim.graph.ir import Graph
+from shardsim.planner.options import Mode, Options
+from shardsim.planner.request import Parallel, Request, options_for
 
 _MODES: dict[str, Mode] = {
     "stand_alone": "stand_alone",
@@ -42,6 +43,8 @@ class Setup:
     strategy: str | Path | None
     precision: str
     backend: str
+    # Each sees the graph before it is planned, and may refuse it or change its strategies.
+    reviews: tuple[Callable[[Graph, Options], None], ...] = ()
 
     def trace(self, parallel: Parallel) -> Traced:
         request = self.request
@@ -64,6 +67,8 @@ class Setup:
                 f"{file.by_key[unused[0]].source}: the model has no op named "
                 f"{', '.join(unused[:10])}. {hint}"
             )
+        for review in self.reviews:
+            review(traced.graph, options_for(request, parallel, None))
         return traced
 
     def _one_ranks_inputs(self) -> tuple[Any, ...]:
@@ -100,13 +105,15 @@ def setup_for(
     keys = Parallel.of(parallel or {})
     if own_mode != "data_parallel":
         if settings.pipeline_stages > 1 and keys.pp is None:
-            keys = replace(keys, pp=settings.pipeline_stages)
+            schedule = keys.schedule or settings.pipeline_scheduler
+            keys = replace(keys, pp=settings.pipeline_stages, schedule=schedule)
         if settings.enable_parallel_optimizer and keys.zero_stage is None:
-            keys = replace(keys, zero_stage=1)
+            keys = replace(keys, zero_stage=int(settings.optimizer_level[-1]))
     cluster = cluster or context.general.cluster
+    cluster = cluster if isinstance(cluster, Cluster) else load_cluster(cluster)
     costs = _costs(
-        cluster if isinstance(cluster, Cluster) else load_cluster(cluster),
-        software if isinstance(software, Software) else load_software(software),
+        cluster,
+        software if isinstance(software, Software) else load_software(software or cluster.software),
         precision or "fp32",
     )
     group = settings.optimizer_weight_shard_size
@@ -121,6 +128,7 @@ def setup_for(
         micro_batches=settings.grad_accumulation_step if devices != 1 else None,
         zero_group=group if group > 1 else None,
         reporter=settings.global_rank,
+        propagates=settings.search_mode == "sharding_propagation",
         split_inputs=own_mode == "data_parallel" and devices != 1,
     )
     return Setup(net, inputs, request, strategy, precision or "fp32", context.general.backend)

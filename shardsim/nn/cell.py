@@ -1,20 +1,27 @@
 """The base of every model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 
 from shardsim.api import implicit
+from shardsim.api.layouts import SliceLayout, argument_names, slice_layouts
+from shardsim.api.plan import Plan
 from shardsim.common.parameter import DEFAULT_NAME, Parameter, ParameterTuple
+from shardsim.common.settings import one_of
 from shardsim.common.tensor import Tensor
 from shardsim.common.tree import map_tensors
 from shardsim.dtypes import DType, is_float
 from shardsim.errors import ArgumentError, ArgumentTypeError
 from shardsim.graph import trace
-from shardsim.graph.ir import join
+from shardsim.graph.ir import Strategy, join
 from shardsim.graph.repeat import repeatable
+from shardsim.ops.pinning import Pins, call_pinned, pinned, pins_of
+from shardsim.ops.primitive import strategy_of
 
 
 class Cell:
@@ -25,12 +32,16 @@ class Cell:
     """
 
     training = False
+    phase = "train"
     cheap_to_recompute = False  # marks what selective recomputation repeats: large, but few FLOPs
     _auto_prefix = True
     _float_type: DType | None = None
     _is_block = False  # a member of a container, and so perhaps one of many alike
     _recompute = False
     _stage: int | None = None
+    _takes_batches = True  # if not, an outermost call is not planned
+    _pins: tuple[Pins | None, Pins | None] = (None, None)  # of the inputs and the results
+    _parameter_pins: Mapping[str, Strategy | None] = MappingProxyType({})
 
     def __init__(self, auto_prefix: bool = True, flags: dict[str, Any] | None = None) -> None:
         self._auto_prefix = auto_prefix
@@ -41,7 +52,7 @@ class Cell:
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         current = trace.current()
-        if current is None and implicit.is_parallel():
+        if self._takes_batches and implicit.is_parallel(self):
             return implicit.call(self, inputs, keywords)
         inputs = tuple(Tensor(x) if isinstance(x, np.ndarray) else x for x in inputs)
         if current is None:
@@ -63,29 +74,65 @@ class Cell:
         return self._recompute or by_request.get(current.recompute, False)
 
     def _construct(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if (dtype := self._float_type) is None:
+        dtype, pins = self._float_type, self._parameter_pins
+        if dtype is None and not pins and self._pins == (None, None):
             return self.construct(*inputs, **keywords)
 
         def cast(x: Any) -> Any:
-            return Tensor(x, dtype) if is_float(x.dtype) else x
+            return Tensor(x, dtype) if dtype is not None and is_float(x.dtype) else x
 
         own = dict(self._members(Parameter))
-        vars(self).update({name: cast(parameter) for name, parameter in own.items()})
+        vars(self).update({name: cast(pinned(p, pins.get(name))) for name, p in own.items()})
         try:
-            return self.construct(*map_tensors(cast, inputs), **keywords)
+            construct = partial(self.construct, **keywords)
+            return call_pinned(construct, map_tensors(cast, inputs), *self._pins)
         finally:
             vars(self).update(own)
 
-    def _fingerprint(self) -> int:
+    def _fingerprint(self) -> list[Any]:
         """Changes with what a kept plan depends on: flags, members and strategies."""
 
         def mark(held: Any) -> Any:
             if isinstance(held, bool | int | float | str | np.dtype | None):
                 return held
-            return id(held), getattr(held, "_strategy", None), getattr(held, "requires_grad", None)
+            if isinstance(held, list | tuple):
+                return list(map(mark, held))
+            parts = (getattr(held, name, None) for name in ("_strategy", "requires_grad"))
+            content = vars(held).get("_value") if isinstance(held, Tensor) else None
+            # With the member itself its id stays its own. Equal ids never reach its `==`.
+            return id(held), held, content, *parts
 
         cells = (vars(cell).items() for _, cell in self.cells_and_names())
-        return hash(tuple((k, mark(v)) for own in cells for k, v in own if k != "_plans"))
+        return [(k, mark(v)) for own in cells for k, v in own if k != "_plans"]
+
+    def compile(self, *inputs: Any, **keywords: Any) -> Plan:
+        """Plan under the parallel context, for whole inputs. Nothing runs."""
+        return implicit.compiled(self, inputs, keywords)
+
+    def compile_and_run(self, *inputs: Any, **keywords: Any) -> Any:
+        return self(*inputs, **keywords)
+
+    @property
+    def parameter_layout_dict(self) -> dict[str, SliceLayout]:
+        """Where the latest plan keeps each parameter, and each argument of `construct`."""
+        if (latest := implicit.plans_of(self).latest) is None:
+            return {}
+        names = argument_names(self.construct, *latest.call.arguments)
+        return slice_layouts(latest.plan._planned, names)
+
+    def shard(self, in_strategy: Any, out_strategy: Any = None, parameter_plan: Any = None) -> Self:
+        """Fix the cuts or the layout of each input, each result and, by name, of parameters."""
+        owners = {
+            name: (cell, attribute)
+            for path, cell in self.cells_and_names()
+            for attribute, parameter in cell._members(Parameter)
+            for name in (parameter.name, join(path, attribute))
+        }
+        for name, cuts in (parameter_plan or {}).items():
+            cell, attribute = owners[one_of("a parameter", name.removeprefix("self."), owners)]
+            cell._parameter_pins = {**cell._parameter_pins, attribute: strategy_of((cuts,))}
+        self._pins = pins_of(in_strategy), pins_of(out_strategy)
+        return self
 
     def _path(self, current: trace.Trace) -> str:
         """This cell's place in the model. A wrapper without `auto_prefix` adds nothing to it."""
@@ -168,7 +215,30 @@ class Cell:
             parameter.name = prefix + name
 
     def set_train(self, mode: bool = True) -> Self:
+        self.phase = "train" if mode else "predict"
         return self.add_flags_recursive(training=mode)
+
+    def set_auto_parallel(self) -> Self:
+        """MindSpore 1.3 plans only the cells so marked. shardsim asks for it under its rules."""
+        return self.add_flags(auto_parallel=True)
+
+    def set_grad(self, requires_grad: bool = True) -> Self:
+        """Has no effect: a gradient can be taken of any cell."""
+        return self
+
+    def set_comm_fusion(self, fusion_type: int, recurse: bool = True) -> Self:
+        """Has no effect: the plan decides which collectives go together."""
+        return self
+
+    def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
+        """Has no effect: a parameter is made when it is first needed."""
+
+    @property
+    def cls_name(self) -> str:
+        return type(self).__name__
+
+    def get_flags(self) -> dict[str, bool]:
+        return {name: flag for name, flag in self._members(bool) if not name.startswith("_")}
 
     def add_flags(self, **flags: Any) -> Self:
         vars(self).update(flags)

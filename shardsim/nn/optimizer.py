@@ -32,6 +32,7 @@ class Optimizer(Cell):
     """
 
     spares_norms = True
+    _takes_batches = False
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from shardsim.ops import (
     math_ops,
     nn_functions,
     nn_ops,
+    queue,
     random_ops,
     state_ops,
     window_ops,
@@ -24,6 +25,7 @@ from shardsim.ops.math_ops import *
 from shardsim.ops.nn_functions import *
 from shardsim.ops.nn_ops import *
 from shardsim.ops.primitive import Primitive
+from shardsim.ops.queue import *
 from shardsim.ops.random_ops import *
 from shardsim.ops.state_ops import *
 from shardsim.ops.window_ops import *
@@ -37,6 +39,7 @@ __all__ += index_ops.__all__
 __all__ += math_ops.__all__
 __all__ += nn_functions.__all__
 __all__ += nn_ops.__all__
+__all__ += queue.__all__
 __all__ += random_ops.__all__
 __all__ += state_ops.__all__
 __all__ += window_ops.__all__

@@ -39,11 +39,16 @@ def create_group(group: str, rank_ids: Sequence[int]) -> None:
     _groups[group] = axis
 
 
+def destroy_group(group: str) -> None:
+    group_axis(group)
+    _groups.pop(group, None)
+
+
 def group_axis(group: str) -> Axis:
     settings = context.parallel
     if group != WORLD and group not in _groups:
         raise ArgumentError(f"There is no group {group!r}. Make it with create_group.")
-    if settings.parallel_mode == "stand_alone" or settings.device_num == 1:
+    if settings.device_num == 1:
         return Axis(1, 1)
     return _groups.get(group, Axis(1, settings.device_num // settings.pipeline_stages))
 

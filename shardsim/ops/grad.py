@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from shardsim.api.implicit import jit
 from shardsim.common.functions.arguments import integers
 from shardsim.common.parameter import Parameter
 from shardsim.common.tensor import Tensor
@@ -100,7 +101,7 @@ class GradOperation:
                 return (by_input, by_weight) if self.get_all else by_weight
             return by_input if self.get_all or not by_input else by_input[0]
 
-        return gradient
+        return jit(gradient)
 
 
 def value_and_grad(
@@ -139,7 +140,7 @@ def value_and_grad(
             return result, by_input
         return result, by_weight if grad_position is None else (by_input, by_weight)
 
-    return evaluate
+    return jit(evaluate)
 
 
 def grad(

@@ -1,5 +1,6 @@
 """The user's handle on an op: it carries a strategy and takes and returns tensors."""
 
+from contextlib import nullcontext
 from numbers import Integral
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ class Primitive:
     """`Primitive(op)` makes any `Op` usable in a cell. The built-in primitives subclass this."""
 
     _strategy: Strategy | None = None
+    _recompute = False
 
     def __init__(self, op: Op) -> None:
         self._op = op
@@ -39,13 +41,32 @@ class Primitive:
 
     set_strategy = shard
 
+    @property
+    def in_strategy(self) -> Any:
+        return self._strategy and self._strategy.inputs
+
+    @property
+    def out_strategy(self) -> Any:
+        return self._strategy and self._strategy.outputs
+
+    def recompute(self, mode: bool = True) -> Self:
+        """Keep only the op's operands for the backward pass, which then repeats it."""
+        self._recompute = mode
+        return self
+
+    def set_prim_instance_name(self, instance_name: str) -> Self:
+        return self.add_prim_attr("instance_name", instance_name)
+
     def __call__(self, *operands: Any, **_: Any) -> Any:
         return self._apply(self._op, *operands)
 
     def _apply(self, op: Op, *operands: Any) -> Any:
         """Apply the op that this primitive's name and strategy belong to."""
-        result = trace.apply(op, *operands, name=self._label(), strategy=self._strategy, owner=self)
-        return wrap(result)
+        current = trace.current()
+        opens_region = self._recompute and current and not current.scope.recompute
+        with trace.scope(recompute=object()) if opens_region else nullcontext():
+            name = self._label()
+            return wrap(trace.apply(op, *operands, name=name, strategy=self._strategy, owner=self))
 
     def _label(self) -> str:
         """The attribute under which the running cell holds this primitive, else its own name."""

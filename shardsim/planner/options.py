@@ -51,6 +51,7 @@ class Options:
     zero_stage: int = 0
     zero_group: int | None = None  # cut a weight at most this many more ways
     reporter: int = 0
+    propagates: bool = False  # in auto mode, spread the given cuts instead of searching
     split_inputs: bool = False  # in data_parallel mode, each rank gets its own rows
 
     @property

@@ -10,6 +10,7 @@ from shardsim.planner.assemble import assemble
 from shardsim.planner.assign import Assignment, assign, given_cuts
 from shardsim.planner.lower import lower
 from shardsim.planner.options import Mesh, Options
+from shardsim.planner.propagate import propagate
 from shardsim.planner.search.per_op import Certificate, search
 from shardsim.planner.sharding import Sharding
 from shardsim.program.ir import Program
@@ -30,7 +31,7 @@ class Planned:
 
     @cached_property
     def estimate(self) -> Estimate:
-        return simulate(self.program, self.options.costs)
+        return simulate(self.program, self.options.costs, self.options.tp_overlap)
 
 
 def make_plan(graph: Graph, options: Options) -> Planned:
@@ -39,6 +40,8 @@ def make_plan(graph: Graph, options: Options) -> Planned:
         options = replace(options, mesh=Mesh(dp=options.stage_devices))
     options = replace(options, takes_hints=options.mode != "auto")
     given = given_cuts(graph, options)
+    if options.mode == "auto" and options.propagates and given:
+        return realise(graph, options, given, propagate(graph, options, given))
     # Tensor parallelism says how many ways to cut, not where: without strategies, search that.
     is_open = options.mode == "auto" or (options.mesh and options.mesh.tp > 1 and not given)
     if not is_open:

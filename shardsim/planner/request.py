@@ -60,6 +60,7 @@ class Request:
     micro_batches: int | None = None  # their number, where the context gives that and not a size
     zero_group: int | None = None
     reporter: int = 0
+    propagates: bool = False
     split_inputs: bool = False
 
     def __post_init__(self) -> None:
@@ -99,6 +100,7 @@ def options_for(request: Request, parallel: Parallel, batch: int | None) -> Opti
         zero_group=request.zero_group,
         memory_limit=request.memory_limit,
         reporter=request.reporter,
+        propagates=request.propagates,
         split_inputs=request.split_inputs,
     )
 

@@ -58,6 +58,8 @@ class Model:
         if self._metrics and eval_network is None:
             raise ArgumentError(f"{user_line()}: metrics need a loss_fn or an eval_network.")
         self._eval_network, self._eval_indexes = eval_network, eval_indexes
+        for cell in (self._train_network, mixed, mixed if eval_network is None else eval_network):
+            cell.set_auto_parallel()
 
     @property
     def train_network(self) -> nn.Cell:
@@ -120,6 +122,11 @@ class Model:
 
     def predict(self, *predict_data: Any) -> Any:
         return self._predict_network.set_train(False)(*predict_data)
+
+    def infer_predict_layout(self, *predict_data: Any) -> dict[str, Any]:
+        """The `parameter_layout_dict` of a prediction from whole inputs. Nothing runs."""
+        self._predict_network.set_train(False).compile(*predict_data)
+        return self._predict_network.parameter_layout_dict
 
     def _train(
         self,

@@ -1,0 +1,65 @@
+"""The context's strategy checkpoint: the cuts of each op that reads a trained parameter."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from shardsim import context
+from shardsim.api.layouts import readers, slice_layouts
+from shardsim.api.request import Setup
+from shardsim.errors import FileError
+from shardsim.files.documents import Document, load
+from shardsim.graph.ir import Graph, Node, Strategy
+from shardsim.planner.assign import is_forward
+from shardsim.planner.options import Options
+from shardsim.planner.plan import Planned
+from shardsim.planner.strategy import as_tuples
+
+
+class StrategyCheckpoint(Document):
+    format: Literal[1]
+    strategies: dict[str, list[list[int]]]  # by `<op>_<parameter>`
+    layouts: dict[str, list[Any]]  # as in `Cell.parameter_layout_dict`
+
+
+def loading(setup: Setup) -> Setup:
+    """The setup in which the file gives their cuts to the ops that have none of their own."""
+    path = context.parallel.strategy_ckpt_load_file
+    if not path or not context.parallel.is_planned:
+        return setup
+    saved = load(path, StrategyCheckpoint).strategies
+
+    def give_cuts(graph: Graph, options: Options) -> None:
+        for key, node in _keyed(graph):
+            if key in saved and not node.strategy:
+                node.strategy = Strategy(tuple(map(tuple, saved[key])), None, "file", path)
+
+    return replace(setup, reviews=(give_cuts, *setup.reviews))
+
+
+def save(planned: Planned) -> None:
+    if not context.parallel.strategy_ckpt_save_file or not planned.options.is_planned:
+        return
+    path, shardings = Path(context.parallel.strategy_ckpt_save_file), planned.assignment.shardings
+    strategies = {key: as_tuples(node, shardings[node]) for key, node in _keyed(planned.graph)}
+    content = {"format": 1, "strategies": strategies, "layouts": slice_layouts(planned)}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(content) + "\n")
+    except OSError as error:
+        raise FileError(f"{path}: the strategies cannot be saved: {error.strerror}.") from None
+
+
+def _keyed(graph: Graph) -> Iterator[tuple[str, Node]]:
+    """Each op once per parameter that it reads, be it through a cast or a reshape."""
+    names = {value: state.name for state, value in graph.reads.items() if state.is_trained}
+    seen = set()
+    for value, node, _ in readers(graph):
+        if value in names and is_forward(node):
+            if node.op.follows:
+                names[node.outputs[0]] = names[value]
+            elif (key := f"{node.op.name}_{names[value]}") not in seen:
+                seen.add(key)
+                yield key, node

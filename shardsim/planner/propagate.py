@@ -1,0 +1,60 @@
+"""Sharding propagation: cuts spread breadth-first from the ops that have a strategy."""
+
+from collections import defaultdict, deque
+
+from shardsim.graph.inherit import operands
+from shardsim.graph.ir import Graph, Node, Repeat, Value
+from shardsim.layout.layout import Layout
+from shardsim.planner.assign import is_forward
+from shardsim.planner.options import Options
+from shardsim.planner.sharding import Sharding, following, layouts, workable
+from shardsim.planner.strategy import output_layouts
+
+
+def propagate(graph: Graph, options: Options, given: dict[Node, Sharding]) -> dict[Node, Sharding]:
+    """Each op that is reached leaves its tensors where its decided neighbours have them."""
+    same = _same_values(graph)
+    touching = defaultdict(list)
+    for node in filter(is_forward, graph.distinct_nodes()):
+        for value in node.inputs + node.outputs:
+            if value.size > 1:
+                touching[same.get(value, value)].append(node)
+
+    found: dict[Node, Sharding] = {}
+    known: dict[Value, Layout] = {}
+    for node, sharding in given.items():
+        known = _tensors(node, sharding, options, same) | known
+    waiting = deque(known)
+    while waiting:
+        for node in touching[waiting.popleft()]:
+            if node in given or node in found:
+                continue
+            ends = [(dims, same.get(value, value)) for value, dims in operands(node)]
+            placed = [(dims, known[value]) for dims, value in ends if value in known]
+            found[node] = workable(node, following(node.factors, placed, options.stage_devices))
+            for value, layout in _tensors(node, found[node], options, same).items():
+                if value not in known:
+                    known[value] = layout
+                    waiting.append(value)
+    return found
+
+
+def _tensors(
+    node: Node, sharding: Sharding, options: Options, same: dict[Value, Value]
+) -> dict[Value, Layout]:
+    reads, writes = layouts(node, sharding)
+    pairs = zip(
+        node.outputs + node.inputs, (*output_layouts(node, writes, options), *reads), strict=True
+    )
+    return {same.get(value, value): layout.stored for value, layout in pairs if value.size > 1}
+
+
+def _same_values(graph: Graph) -> dict[Value, Value]:
+    """One name for a value inside a repeated block and outside it."""
+    same: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if isinstance(node, Repeat):
+            for inner, outer in zip(node.body.inputs, node.inputs, strict=True):
+                same.setdefault(inner, same.get(outer, outer))
+            same.update(zip(node.outputs, node.body.outputs, strict=True))
+    return same
