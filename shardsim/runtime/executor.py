@@ -1,6 +1,6 @@
 """The device executor: runs a program for the ranks of one worker, and holds their state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
