@@ -20,7 +20,6 @@ from shardsim.runtime.transport import Packing, Transport
 Content: TypeAlias = Array | Initial
 Pieces: TypeAlias = list[tuple[Region, Array]]
 # Called after each instruction with every slot that is alive, by its number.
-Observer: TypeAlias = Callable[[Step, dict[int, Shards]], None]
 
 
 class _Prepared(NamedTuple):
@@ -47,7 +46,6 @@ class Executor:
     ) -> None:
         self.program = program
         self.worker = Worker(index, packing, transport, program.stage_devices)
-        self.observer: Observer | None = None
         self._kept: dict[int, Shards] | None = None
         self.state: dict[int, Shards] = {}
         self._updated: dict[int, Shards] = {}
@@ -106,8 +104,6 @@ class Executor:
                 rank, cause = failure.args
                 raise RunError(f"{_place(step)}, on rank {rank}: {cause}") from cause
             slots.update(zip(step.outputs, results, strict=True))
-            if self.observer:
-                self.observer(step, slots)
             if self._kept is not None:
                 self._kept.update(zip(step.outputs, results, strict=True))
             for free in frees:

@@ -127,7 +127,7 @@ def is_explicit_collective(node: Node, devices: int) -> bool:
 def _adopted(expected: Array, versions: list[tuple[Version, list[Box]]]) -> Array:
     """The value as the run's next ops saw it: finished, if the run ever finished it."""
     whole = np.array(expected)
-    for version, boxes in sorted(versions[::-1], key=lambda own: not own[0].layout.pending):
+    for version, boxes in sorted(versions, key=lambda own: not own[0].layout.pending):
         for box in boxes if version.origin != "as returned" else ():
             whole[box.region.slices] = box.array
     return whole
