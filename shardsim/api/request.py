@@ -18,7 +18,7 @@ from shardsim.files.documents import suggest
 from shardsim.files.strategies import load_strategies
 from shardsim.files.units import parse_bytes
 from shardsim.graph.ir import Graph
-from shardsim.planner.options import Mode, Options
+from shardsim.planner.options import Admits, Mode, Options
 from shardsim.planner.request import Parallel, Request, options_for
 
 _MODES: dict[str, Mode] = {
@@ -95,6 +95,7 @@ def setup_for(
     strategy: str | Path | None = None,
     parallel: Mapping[str, Any] | None = None,
     precision: str | None = None,
+    admits: Admits | None = None,
 ) -> Setup:
     if not callable(net):
         raise ArgumentTypeError(f"The net must be a Cell or a function, not {type(net).__name__}.")
@@ -128,6 +129,7 @@ def setup_for(
         micro_batches=settings.grad_accumulation_step if devices != 1 else None,
         zero_group=group if group > 1 else None,
         reporter=settings.global_rank,
+        admits=admits,
         propagates=settings.search_mode == "sharding_propagation",
         split_inputs=own_mode == "data_parallel" and devices != 1,
     )

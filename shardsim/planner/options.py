@@ -9,7 +9,10 @@ from shardsim.graph.ir import Node, Strategy
 from shardsim.layout import axes as ax
 from shardsim.layout.axes import Axes
 from shardsim.layout.grid import JOB_MESH, Placement
+from shardsim.planner.sharding import Sharding
 
+# Whether the search may give an op these cuts. An op with none admitted stays uncut.
+Admits: TypeAlias = Callable[[Node, Sharding], bool]
 Mode: TypeAlias = Literal["stand_alone", "data_parallel", "semi_auto", "auto"]
 # Per stage, its tasks in order: (work, micro-batch), or with several chunks (work, micro, chunk).
 Order: TypeAlias = Sequence[Sequence[tuple[str, int] | tuple[str, int, int]]]
@@ -53,6 +56,7 @@ class Options:
     reporter: int = 0
     propagates: bool = False  # in auto mode, spread the given cuts instead of searching
     split_inputs: bool = False  # in data_parallel mode, each rank gets its own rows
+    admits: Admits | None = None
 
     @property
     def is_planned(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from shardsim.cost.model import Costs
 from shardsim.errors import ArgumentError, LimitError, PlanError
 from shardsim.files.documents import suggest
-from shardsim.planner.options import Mesh, Mode, Options, Order
+from shardsim.planner.options import Admits, Mesh, Mode, Options, Order
 from shardsim.planner.schedules import SCHEDULES
 
 MAX_DEVICES = 65_536
@@ -62,6 +62,9 @@ class Request:
     reporter: int = 0
     propagates: bool = False
     split_inputs: bool = False
+    admits: Admits | None = None
+    time_limit: float | None = None  # of the search, in seconds
+    progress: Callable[[str], None] | None = None  # hears how a search is getting on
 
     def __post_init__(self) -> None:
         if type(self.devices) is not int or self.devices < 1:
@@ -102,6 +105,7 @@ def options_for(request: Request, parallel: Parallel, batch: int | None) -> Opti
         reporter=request.reporter,
         propagates=request.propagates,
         split_inputs=request.split_inputs,
+        admits=request.admits,
     )
 
 

@@ -57,6 +57,14 @@ class Problem:
             else candidates(node, options, dimensions.batch.get(node), context.get(node))
             for node in self.ops
         ]
+        if options.admits:
+            self.candidates = [
+                own
+                if node in given
+                else [one for one in own if options.admits(node, one)]
+                or [Sharding.uncut(node.factors, options.stage_devices)]
+                for node, own in zip(self.ops, self.candidates, strict=True)
+            ]
         self._variables = {node: i for i, node in enumerate(self.ops)}
         self._shardings = {
             node: [dimensions.completed(node, one) for one in own]
