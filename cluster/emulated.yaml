@@ -10,3 +10,7 @@ intra_node_bandwidth: 2 GB/s
 inter_node_bandwidth: 1 GB/s
 intra_node_latency: 2 us
 inter_node_latency: 20 us
+matmul_share: 1
+intra_node_share: 1
+inter_node_share: 1
+software: ideal

@@ -1,9 +1,10 @@
 """A plan as JSON and as text."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from shardsim.api.forecast import forecast
 from shardsim.graph.ir import Node
 from shardsim.planner.plan import Planned
 from shardsim.planner.sharding import cut_wholes, layouts
@@ -11,10 +12,11 @@ from shardsim.planner.strategy import as_tuples
 from shardsim.program.traffic import collectives
 
 FORMAT = 1
+_INDENT = " " * 13
 
 
-def as_dict(planned: Planned) -> dict[str, Any]:
-    options, estimate = planned.options, planned.estimate
+def as_dict(planned: Planned, tokens: float | None = None) -> dict[str, Any]:
+    options = planned.options
     described: dict[Node, dict[str, Any]] = {}
     ops = []
     for name, node in planned.graph.named_nodes():
@@ -32,12 +34,7 @@ def as_dict(planned: Planned) -> dict[str, Any]:
             {key: value for key, value in entry._asdict().items() if key != "instruction"}
             for entry in collectives(planned.program)
         ],
-        "estimate": {
-            "step_seconds": estimate.step_seconds,
-            "peak_bytes": estimate.peak_bytes,
-            "stage_peak_bytes": estimate.stage_peak_bytes,
-            "fits": planned.fits,
-        },
+        "estimate": forecast(planned, tokens),
         "search": planned.search._asdict() if planned.search else None,
     }
 
@@ -58,8 +55,8 @@ def _op(planned: Planned, node: Node) -> dict[str, Any]:
     return entry
 
 
-def as_text(planned: Planned) -> str:
-    plan = as_dict(planned)
+def as_text(planned: Planned, tokens: float | None = None) -> str:
+    plan = as_dict(planned, tokens)
     keys = "".join(f", {key} {value}" for key, value in plan["parallel"].items())
     lines = [
         f"Plan for {plan['devices']} device{'s' * (plan['devices'] > 1)}: {plan['mode']}{keys}",
@@ -89,13 +86,47 @@ def as_text(planned: Planned) -> str:
 
 
 def _summary(planned: Planned, plan: dict[str, Any]) -> Iterator[str]:
-    estimate, limit = planned.estimate, size(planned.options.memory_limit)
     yield f"Traffic      {size(sum(entry['bytes'] for entry in plan['collectives']))} per step"
-    yield f"Step time    {duration(estimate.step_seconds)} on {planned.options.costs.cluster.name}"
-    verdict = f"fits in {limit}" if planned.fits else f"DOES NOT FIT in {limit}"
-    yield f"Peak memory  {size(estimate.peak_bytes)} per device: {verdict}"
+    yield from _time(planned, plan["estimate"])
+    yield from _memory(planned, plan["estimate"])
     if search := planned.search:
         yield f"Search       objective {duration(search.objective)}, bound {duration(search.lower_bound)}"
+    yield from (f"Warning      {warning}" for warning in plan["estimate"]["warnings"])
+
+
+def _time(planned: Planned, estimate: dict[str, Any]) -> Iterator[str]:
+    costs, likely = planned.options.costs, _likely(estimate["step_seconds_range"], duration)
+    stack = "" if costs.cluster.software else f", with {costs.software.name}"
+    yield f"Step time    {duration(estimate['step_seconds'])}{likely} on {costs.cluster.name}{stack}"
+    parts = zip(("compute", "exposed communication", "bubble"), planned.estimate.split, strict=True)
+    yield _INDENT + ", ".join(f"{name} {duration(seconds)}" for name, seconds in parts if seconds)
+    unit = "tokens" if estimate["tokens_per_second"] else "rows"
+    if rate := estimate[f"{unit}_per_second"]:
+        yield f"Throughput   {rate:,.0f} {unit}/s, MFU {estimate['mfu']:.1%}"
+    if budget := estimate["budget"]:
+        yield (
+            f"Budget       {budget['tokens']:,.0f} {unit} take {budget['days']:,.1f} days, "
+            f"{budget['device_hours']:,.0f} device hours"
+        )
+
+
+def _memory(planned: Planned, estimate: dict[str, Any]) -> Iterator[str]:
+    peak, limit = estimate["peak"], size(planned.options.memory_limit)
+    verdict = f"fits in {limit}" if planned.fits else f"DOES NOT FIT in {limit}"
+    likely = _likely(estimate["peak_bytes_range"], size)
+    yield f"Peak memory  {size(peak['bytes'])} per device{likely}: {verdict}"
+    yield _INDENT + ", ".join(f"{kind} {size(n)}" for kind, n in peak["by_kind"].items() if n)
+    moment = [f"{peak['phase']} of {peak['op']}" if peak["op"] else peak["phase"]]
+    moment += [f"micro-batch {peak['micro_batch']}"] * (peak["micro_batch"] is not None)
+    moment += [f"stage {peak['stage']}"] * (planned.options.stages > 1)
+    yield f"{_INDENT}reached in the {', '.join(moment)}, when the largest tensors are"
+    for held in peak["largest"][:3]:
+        copies = f" x {held['copies']}" * (held["copies"] > 1)
+        yield f"{_INDENT}  {size(held['bytes'])}  {held['name']} ({held['role']}) {held['shard']}{copies}"
+
+
+def _likely(ends: Sequence[float] | None, spelled: Callable[[float], str]) -> str:
+    return f" (likely {spelled(ends[0])} to {spelled(ends[1])})" if ends else ""
 
 
 def size(nbytes: float) -> str:

@@ -34,8 +34,12 @@ class Plan:
         self._session: Session | None = None
         self._backend: str | None = None
 
-    def to_dict(self) -> dict[str, Any]:
-        return as_dict(self._planned)
+    def to_dict(self, tokens: float | None = None) -> dict[str, Any]:
+        """With `tokens`, the estimate says how long it takes to train on that many."""
+        return as_dict(self._planned, tokens)
+
+    def to_text(self, tokens: float | None = None) -> str:
+        return as_text(self._planned, tokens)
 
     def __str__(self) -> str:
         return as_text(self._planned)

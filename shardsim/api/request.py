@@ -57,7 +57,7 @@ class Setup:
                 self._one_ranks_inputs() if request.split_inputs else self.inputs,
                 strategy_for=file,
                 precision=self.precision,
-                recompute=parallel.recompute or "none",
+                recompute=_recomputation(parallel, request.costs.software),
                 recomputes_all=request.costs.software.recomputes_all,
             )
         if file and (unused := file.unused()):
@@ -137,6 +137,11 @@ def setup_for(
 
 
 _costs = lru_cache(maxsize=32)(Costs)  # one object per machine, so that its prices stay cached
+
+
+def _recomputation(parallel: Parallel, software: Software) -> str:
+    is_by_op = parallel.recompute == "selective" and software.selective == "products"
+    return "products" if is_by_op else parallel.recompute or "none"
 
 
 def _mode(mode: str | None, devices: int | None) -> Mode:

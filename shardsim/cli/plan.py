@@ -1,12 +1,26 @@
+from typing import Annotated
+
+import typer
+
 from shardsim.cli.options import JobArgument, JsonOption, SetOption, opened
 from shardsim.cli.output import print_json
 
 
-def command(job: JobArgument, overrides: SetOption = None, as_json: JsonOption = False) -> None:
+def command(
+    job: JobArgument,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+    tokens: Annotated[
+        float | None,
+        typer.Option(
+            min=1, max=1e30, help="Also say how long training on so many takes, as in 15e12."
+        ),
+    ] = None,
+) -> None:
     """Print a job's plan, with its estimated time and memory."""
     with opened(job, overrides, as_json) as workload:
         plan = workload.plan()
     if as_json:
-        print_json(plan.to_dict())
+        print_json(plan.to_dict(tokens))
     else:
-        print(plan)
+        print(plan.to_text(tokens))

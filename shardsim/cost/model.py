@@ -1,19 +1,65 @@
-"""The seconds that one instruction takes on the device that takes longest."""
+"""The seconds that one instruction takes on the device that takes longest.
 
+Each is first sized by the hardware alone, as `Work` or `Wire`. Those add up, and a software
+profile turns them into seconds, so a profile can be fitted without reading a program again.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from math import ceil, log2
 from typing import NamedTuple
 
+from shardsim import dtypes
 from shardsim.cost.cluster import Cluster
 from shardsim.cost.software import Software
 from shardsim.graph.ir import Spec
 from shardsim.graph.op import Op
 from shardsim.layout import axes as ax
-from shardsim.layout.axes import Axes
-from shardsim.layout.moves import Move
-from shardsim.program.ir import Block, Call, Compute, Instruction, Transfer
+from shardsim.layout.axes import Axes, Axis
+from shardsim.layout.moves import REDUCING, Move
+from shardsim.program.ir import Accumulate, Block, Call, Compute, Instruction, Transfer
+
+_SAMPLED_NODES = 8  # enough to meet every way in which a group straddles nodes
+
+
+class Work(NamedTuple):
+    """Kernels: their number, and seconds at the hardware's best rates."""
+
+    kernels: float = 0
+    products: float = 0
+    fused: float = 0  # products with other work between them, such as attention
+    operands: float = 0  # the products' memory traffic, which weighs more the thinner they are
+    fp8_operands: float = 0
+    traffic: float = 0  # of all other kernels
+
+    def seconds(self, software: Software) -> float:
+        streamed = self.traffic + self.fp8_operands * software.fp8_passes
+        return (
+            self.kernels * software.kernel_gap
+            + self.products / software.matmul_efficiency
+            + self.fused / software.fused_efficiency
+            + self.operands * software.operand_stall
+            + streamed / software.memory_efficiency
+        )
+
+
+class Wire(NamedTuple):
+    """Collectives: their number, and seconds at a benchmark's rates on their slowest link."""
+
+    calls: float = 0
+    handshakes: float = 0
+    latency: float = 0
+    intra_node: float = 0
+    inter_node: float = 0
+
+    def seconds(self, software: Software) -> float:
+        return (
+            self.latency
+            + self.intra_node / software.intra_node_efficiency
+            + self.inter_node / software.inter_node_efficiency
+        )
 
 
 class Link(NamedTuple):
@@ -30,36 +76,100 @@ class Costs:
     precision: str = "fp32"
 
     def kernel_seconds(self, op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> float:
-        if op.is_free:
-            return 0.0
-        computing = op.flops(inputs, outputs) / self.cluster.peak_flops.fp32
-        return max(computing, op.bytes(inputs, outputs) / self.cluster.memory_bandwidth)
+        return self.work(op, inputs, outputs).seconds(self.software)
 
-    @cache  # noqa: B019
+    @lru_cache(maxsize=1 << 14)  # noqa: B019
     def link(self, group: Axes) -> Link:
-        cluster, rounds = self.cluster, max(1, ceil(log2(ax.ways(group))))
-        if all(cluster.devices_per_node % axis.span == 0 for axis in group):
-            return Link(rounds * cluster.intra_node_latency, 1 / cluster.intra_node_bandwidth)
-        return Link(rounds * cluster.inter_node_latency, 1 / cluster.inter_node_bandwidth)
+        wire = self.ring(group, 1, max((axis.span for axis in group), default=1))
+        return Link(wire.latency, wire._replace(latency=0).seconds(self.software))
 
     def move_seconds(self, move: Move, itemsize: int) -> float:
-        if move.is_local:
-            return 0.0
-        latency, per_byte = self.link(move.group)
-        return latency * (2 if move.kind == "AllReduce" else 1) + move.busiest * itemsize * per_byte
+        return self.wire(move, itemsize, move.target.devices).seconds(self.software)
 
     def seconds(self, instruction: Instruction) -> float:
-        if isinstance(instruction, Compute):
-            sides = (
-                [buffer.shard for buffer in s] for s in (instruction.inputs, instruction.outputs)
-            )
-            return self.kernel_seconds(instruction.op, *sides)
-        if isinstance(instruction, Transfer):
-            return self.move_seconds(instruction.move, instruction.inputs[0].dtype.itemsize)
+        """With nothing fused or overlapped."""
         if isinstance(instruction, Call):
             return self._block_seconds(instruction.block)
-        return instruction.outputs[0].shard_bytes / self.cluster.memory_bandwidth
+        if isinstance(instruction, Transfer) and not instruction.move.is_local:
+            return self.move_seconds(instruction.move, instruction.inputs[0].dtype.itemsize)
+        return self.work_of(instruction).seconds(self.software)
 
-    @cache  # noqa: B019
+    @lru_cache(maxsize=1 << 10)  # noqa: B019
+    def forward_products(self, instruction: Instruction) -> float:
+        """The seconds of the forward pass's plain products alone, at the best rate."""
+        if isinstance(instruction, Call):
+            return sum(map(self.forward_products, instruction.block.instructions))
+        return self.work_of(instruction).products if instruction.label.phase == "forward" else 0
+
+    def work_of(self, instruction: Instruction) -> Work:
+        """Of a kernel, or of an instruction that only copies or adds."""
+        inputs, outputs = instruction.inputs, instruction.outputs
+        if isinstance(instruction, Compute):
+            return self.work(instruction.op, [x.shard for x in inputs], [y.shard for y in outputs])
+        read = inputs[0].shard_bytes if isinstance(instruction, Accumulate) else 0
+        return Work(1, traffic=(read + 2 * outputs[0].shard_bytes) / self.cluster.memory_bandwidth)
+
+    def work(self, op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Work:
+        if op.is_free:
+            return Work()
+        cluster, flops = self.cluster, op.flops(inputs, outputs)
+        peak, traffic = cluster.peak_flops, op.bytes(inputs, outputs) / cluster.memory_bandwidth
+        if not op.is_contraction:
+            return Work(1, traffic=max(traffic, flops / peak.of("fp32")))
+        dtype = inputs[0].dtype
+        precision = "bf16" if dtype == dtypes.bfloat16 else "fp32"
+        precision = "fp16" if dtype == dtypes.float16 else precision
+        if len(outputs) > 1:
+            return Work(1, fused=flops / peak.of(precision) / cluster.fused_share, operands=traffic)
+        is_fp8 = self.precision == "fp8" and precision != "fp32" and peak.fp8 is not None
+        products = flops / peak.of("fp8" if is_fp8 else precision) / cluster.matmul_share
+        return Work(1, products, operands=traffic, fp8_operands=traffic * is_fp8)
+
+    def wire(self, move: Move, itemsize: int, devices: int) -> Wire:
+        if move.is_local:
+            return Wire()
+        nbytes, group = move.busiest * itemsize, ax.in_space(move.group)
+        if move.source.devices != move.target.devices:
+            group = (Axis(1, max(move.source.devices, move.target.devices)),)
+        is_ring = move.kind in (*REDUCING, "AllGather")
+        wire = self.ring(group, nbytes, devices, is_ring)
+        return wire._replace(latency=2 * wire.latency) if move.kind == "AllReduce" else wire
+
+    def ring(self, group: Axes, nbytes: float, devices: int, is_ring: bool = True) -> Wire:
+        """All groups run at once and share a node's network ports, one port per member.
+
+        A ring enters each node once, so its members there pool their ports. In any other exchange,
+        each fetches what lies outside its node through its own.
+        """
+        cluster, size = self.cluster, ax.ways(group)
+        local = _members_per_node(group, cluster.devices_per_node, devices)
+        outside = 0 if local == size else 1 / local if is_ring else (size - local) / (size - 1)
+        intra = nbytes / (cluster.intra_node_bandwidth * cluster.intra_node_share)
+        inter = nbytes * outside / (cluster.inter_node_bandwidth * cluster.inter_node_share)
+        latency = max(1, ceil(log2(size))) * cluster.intra_node_latency
+        latency += (ceil(size / local) - 1) * cluster.inter_node_latency
+        handshakes = size * cluster.handshake if devices > cluster.devices_per_node else 0
+        return Wire(1, handshakes, latency, *((0, inter) if inter > intra else (intra, 0)))
+
+    def spans_nodes(self, group: Axes, devices: int) -> bool:
+        group = ax.in_space(group)
+        return _members_per_node(group, self.cluster.devices_per_node, devices) < ax.ways(group)
+
+    def send(self, nbytes: float, is_between_nodes: bool) -> Wire:
+        cluster = self.cluster
+        if is_between_nodes:
+            seconds = nbytes / (cluster.inter_node_bandwidth * cluster.inter_node_share)
+            return Wire(1, 0, cluster.intra_node_latency + cluster.inter_node_latency, 0, seconds)
+        seconds = nbytes / (cluster.intra_node_bandwidth * cluster.intra_node_share)
+        return Wire(1, 0, cluster.intra_node_latency, seconds)
+
+    @lru_cache(maxsize=1 << 6)  # noqa: B019
     def _block_seconds(self, block: Block) -> float:
         return sum(map(self.seconds, block.instructions))
+
+
+@lru_cache(maxsize=1 << 14)
+def _members_per_node(group: Axes, node: int, devices: int) -> int:
+    """The fewest members that any group has in a node where it has some."""
+    ranks = range(min(devices, _SAMPLED_NODES * node))
+    return min(Counter((ax.first(group, rank), rank // node) for rank in ranks).values())

@@ -1,44 +1,190 @@
-"""The time and memory of a whole step."""
+"""The time and memory of a whole step. Every figure is worked out when it is first asked for."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
+
+from shardsim.cost.liveness import StageMemory, stage_memories
+from shardsim.cost.memory import Peak, peaks
 from shardsim.cost.model import Costs
-from shardsim.program.ir import Buffer, Call, Instruction, Program
+from shardsim.cost.outline import Outline, crosses_nodes, outline
+from shardsim.cost.timing import Timing, play
+from shardsim.graph.ir import Spec
+from shardsim.program.ir import Compute, Program, Send, Task, Transfer
+from shardsim.program.traffic import collectives
+
+_LISTED_TENSORS = 8
 
 
-@dataclass(frozen=True)
+class Split(NamedTuple):
+    """The seconds of a step, as the busiest stage spends them."""
+
+    compute: float  # kernels, their launches and the step's fixed overhead
+    communication: float  # what is not hidden behind compute
+    bubble: float  # waiting for other stages
+
+
+class Event(NamedTuple):
+    """A task on the timeline."""
+
+    stage: int
+    work: str
+    chunk: int
+    micro_batch: int | None
+    start: float
+    seconds: float
+    communication: float  # of those seconds, the exposed ones
+
+
+class Held(NamedTuple):
+    name: str
+    role: str
+    shard: str
+    copies: int  # one for each micro-batch in flight
+    bytes: int  # of all copies
+
+
+class StagePeak(NamedTuple):
+    stage: int
+    bytes: int
+    by_kind: dict[str, int]  # weights, gradients, optimizer, activations, buffers and slack
+    phase: str
+    op: str
+    micro_batch: int | None
+    largest: list[Held]
+
+
+@dataclass(frozen=True, eq=False)
 class Estimate:
-    step_seconds: float
-    stage_peak_bytes: list[int]
+    program: Program
+    costs: Costs
+    tp_overlap: bool = False
+
+    @property
+    def step_seconds(self) -> float:
+        return float(self._timing.step)
+
+    @cached_property
+    def stage_peak_bytes(self) -> list[int]:
+        return [round(peak.reserved(self.costs.software)) for peak in self._fullest]
 
     @property
     def peak_bytes(self) -> int:
         return max(self.stage_peak_bytes)
 
+    @cached_property
+    def split(self) -> Split:
+        timing, totals = self._timing, np.zeros((self.program.stages, 2))
+        for part, (section, runs) in enumerate(self.program.runs.items()):
+            totals[section.stage] += runs * timing.durations[part], runs * timing.computing[part]
+        busy, computing = (
+            totals[totals[:, 0].argmax()] + self.costs.software.step_overhead
+        ).tolist()
+        return Split(computing, max(busy - computing, 0), max(self.step_seconds - busy, 0))
 
-def simulate(program: Program, costs: Costs) -> Estimate:
-    seconds, peaks = [0.0] * program.stages, [0] * program.stages
-    for stage, buffer, _ in program.state:
-        peaks[stage] += buffer.shard_bytes
-    resident = {buffer for _, buffer, _ in program.state}
-    for section, runs in program.runs.items():
-        seconds[section.stage] += runs * sum(map(costs.seconds, section.instructions))
-        peaks[section.stage] += _peak(section.instructions, resident)
-    return Estimate(max(seconds), peaks)
+    @cached_property
+    def timeline(self) -> list[list[Event]]:
+        """Per stage, its tasks in order."""
+        (outlined, tasks), timing = self._outlined, self._timing
+        events: list[list[Event]] = [[] for _ in range(self.program.stages)]
+        for (section, micro_batch), turn, end in zip(
+            tasks, outlined.turns, timing.ends, strict=True
+        ):
+            seconds = timing.durations[turn.part]
+            exposed = max(seconds - timing.computing[turn.part], 0)
+            where = turn.stage, section.work, section.chunk, micro_batch
+            events[turn.stage].append(Event(*where, end - seconds, seconds, exposed))
+        return events
+
+    def stage_peak(self, stage: int) -> StagePeak:
+        """What fills a stage's devices when they are fullest, and when that is."""
+        memory, peak = self._memories[stage], self._fullest[stage]
+        kinds = {kind: round(n) for kind, n in peak.by_kind(self.costs.software).items()}
+        if not memory.line:
+            return StagePeak(stage, self.stage_peak_bytes[stage], kinds, "forward", "", None, [])
+        held = [
+            Held(buffer.name, buffer.role, str(buffer.shard), copies, copies * buffer.shard_bytes)
+            for buffer, copies in memory.alive(peak.task, peak.position).items()
+        ]
+        largest = sorted(held, key=lambda tensor: -tensor.bytes)[:_LISTED_TENSORS]
+        label = memory.line[peak.position].label
+        moment = label.phase, label.name, memory.tasks[peak.task].micro_batch
+        return StagePeak(stage, self.stage_peak_bytes[stage], kinds, *moment, largest)
+
+    def live_bytes(self, stage: int) -> list[tuple[float, int]]:
+        """(seconds, bytes of the program's own buffers) around each task, and at its fullest.
+
+        Within a task, instructions are taken to be evenly spaced.
+        """
+        memory, events = self._memories[stage], self.timeline[stage]
+        before = memory.before.sum(1).astype(int).tolist()
+        samples = [(0, 0.0, before[0])]
+        for _, rises, tasks in memory.runs:
+            totals = rises.sum(1)
+            at, rise = (int(totals.argmax()) + 0.5) / len(totals), int(totals.max())
+            for i in tasks.tolist():
+                start, seconds = events[i].start, events[i].seconds
+                levels = (0, before[i]), (at, before[i] + rise), (1, before[i + 1])
+                samples += [(i, start + share * seconds, level) for share, level in levels]
+        return [(time, level) for _, time, level in sorted(samples, key=lambda s: s[0])]
+
+    @cached_property
+    def traffic(self) -> dict[str, int]:
+        """Bytes that all devices receive in a step, by the slowest class of link of their group."""
+        program, found = self.program, Counter({"intra_node": 0, "inter_node": 0})
+        for entry in collectives(program):
+            one = entry.instruction
+            if isinstance(one, Send):
+                is_far = crosses_nodes(program, self.costs, entry.stage, one.to)
+            else:
+                assert isinstance(one, Transfer)
+                is_far = self.costs.spans_nodes(one.move.group, program.devices)
+            found["inter_node" if is_far else "intra_node"] += entry.bytes
+        return dict(found)
+
+    @cached_property
+    def model_flops(self) -> float:
+        """Of the forward pass's products, tripled if there are gradients. Recomputation is free."""
+        flops, trains = 0.0, False
+        known: dict[Compute, float] = {}
+        for _, _, one in self.program.walk():
+            trains = trains or one.label.phase == "backward"
+            if isinstance(one, Compute) and one.op.is_contraction and one.label.phase == "forward":
+                if one not in known:
+                    sides = one.inputs, one.outputs
+                    whole = ([Spec(b.layout.shape, b.dtype) for b in side] for side in sides)
+                    known[one] = one.op.flops(*whole)
+                flops += known[one]
+        return flops * (3 if trains else 1)
+
+    @property
+    def outline(self) -> Outline:
+        return self._outlined[0]
+
+    @cached_property
+    def peaks(self) -> list[list[Peak]]:
+        """Per stage, the moments at which it may be fullest."""
+        return [peaks(memory, self.costs) for memory in self._memories]
+
+    @cached_property
+    def _outlined(self) -> tuple[Outline, list[Task]]:
+        return outline(self.program, self.costs, self.tp_overlap)
+
+    @cached_property
+    def _timing(self) -> Timing:
+        return play(self.outline, self.costs.software)
+
+    @cached_property
+    def _memories(self) -> list[StageMemory]:
+        return stage_memories(self.program, self.costs.software.updates_in_place)
+
+    @cached_property
+    def _fullest(self) -> list[Peak]:
+        return [max(own, key=lambda peak: peak.reserved(self.costs.software)) for own in self.peaks]
 
 
-def _peak(instructions: list[Instruction], outside: set[Buffer]) -> int:
-    live: set[Buffer] = set()
-    held = peak = 0
-    for one in reversed(instructions):
-        new = set(one.inputs + one.outputs) - outside - live
-        live |= new
-        held += sum(buffer.shard_bytes for buffer in new)
-        is_call = isinstance(one, Call)
-        inner = (
-            _peak(one.block.instructions, {*one.block.inputs, *one.block.outputs}) if is_call else 0
-        )  # type: ignore[attr-defined]
-        peak = max(peak, held + inner)
-        held -= sum(buffer.shard_bytes for buffer in live.intersection(one.outputs))
-        live.difference_update(one.outputs)
-    return peak
+def simulate(program: Program, costs: Costs, tp_overlap: bool = False) -> Estimate:
+    return Estimate(program, costs, tp_overlap)

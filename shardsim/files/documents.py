@@ -61,9 +61,9 @@ def suggest(word: object, known: Iterable[str]) -> str:
 class Source:
     """A file that is parsed but not yet checked."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, text: str | None = None) -> None:
         self.path = Path(path)
-        root = tree.parse(read_text(path), str(path))
+        root = tree.parse(read_text(path) if text is None else text, str(path))
         if root is None:
             raise FileError(f"{path}:1: the file is empty.")
         if not isinstance(root, Section):

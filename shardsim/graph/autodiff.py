@@ -132,7 +132,8 @@ class _Backward:
 
     def _recompute(self, region: object) -> None:
         """Repeat a region's forward nodes, before the first of its gradients."""
-        for node in self.regions.pop(region, []):
+        nodes = self.regions.pop(region, [])
+        for node in _without_dear_products(nodes) if self.trace.recompute == "products" else nodes:
             outputs = tuple(Value(value.spec) for value in node.outputs)
             self.recomputed.update(zip(node.outputs, outputs, strict=True))
             self.trace.record(
@@ -190,6 +191,13 @@ class _Backward:
         inputs = list(dict.fromkeys(free_values(nodes) + passed_on))
         places = [-1 if grad is None else outputs.index(grad) for grad in grads]
         return Body(inputs, nodes, outputs), seeds, places
+
+
+def _without_dear_products(nodes: Sequence[Node]) -> list[Node]:
+    products = [node for node in nodes if node.op.is_contraction]
+    plain = [node for node in products if len(node.outputs) == 1]
+    kept = set(products) - set(plain[1::2])
+    return [node for node in nodes if node not in kept]
 
 
 def _depending_on(

@@ -34,7 +34,9 @@ class Trace:
     strategy_for: Callable[[str], Strategy | None] | None = None
     # Sees every op that the model applies, and may change its operands: mixed precision.
     rewrite: Callable[[Op, tuple[Value, ...]], tuple[Value, ...]] | None = None
-    recompute: str = "none"  # "full": every block of a container; "selective": the cheap cells
+    # "full": every block of a container; "selective": the cheap cells; "products": every block,
+    # but its fused products and every other plain one are kept.
+    recompute: str = "none"
     # Recomputation repeats a region to its end, even past what the gradients need.
     recomputes_all: bool = False
     needs_vjps: bool = True  # if not, an op without a gradient stops it

@@ -15,10 +15,15 @@ _ALTERNATIVES = {"model": ("name", "python", "hf"), "data": ("name", "path")}
 
 
 class Job:
-    """`name_or_path` is a file or a bundled job, and each override reads `dotted.key=value`."""
+    """`name_or_path` is a file or a bundled job, and each override reads `dotted.key=value`.
 
-    def __init__(self, name_or_path: str | Path, overrides: Iterable[str] = ()) -> None:
-        self._source = source = Source(bundled.find("configs", name_or_path))
+    `text` stands in for the file's content.
+    """
+
+    def __init__(
+        self, name_or_path: str | Path, overrides: Iterable[str] = (), text: str | None = None
+    ) -> None:
+        self._source = source = Source(bundled.find("configs", name_or_path), text)
         for override in overrides:
             section, _, key = override.partition("=")[0].strip().partition(".")
             if key in _ALTERNATIVES.get(section, ()) and section in source.root:

@@ -70,7 +70,11 @@ class Cell:
             return self._construct(inputs, keywords)
 
     def _is_recomputed(self, current: trace.Trace) -> bool:
-        by_request = {"full": self._is_block, "selective": self.cheap_to_recompute}
+        by_request = {
+            "full": self._is_block,
+            "products": self._is_block,
+            "selective": self.cheap_to_recompute,
+        }
         return self._recompute or by_request.get(current.recompute, False)
 
     def _construct(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

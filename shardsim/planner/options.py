@@ -47,8 +47,8 @@ class Options:
     tp_overlap: bool = False
     stages: int = 1
     interleaving: int = 1
-    # Layers per chunk; "even" and "balanced" work them out. Cells' own stages come first.
-    boundaries: Literal["even", "balanced"] | tuple[int, ...] = "even"
+    # Layers per chunk; the three words work them out. Cells' own stages come first.
+    boundaries: Literal["even", "balanced", "greedy"] | tuple[int, ...] = "even"
     schedule: str | Order | Callable[[int, int], Order] = "1f1b"
     micro_batches: int = 1
     zero_stage: int = 0

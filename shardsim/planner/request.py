@@ -86,7 +86,7 @@ def options_for(request: Request, parallel: Parallel, batch: int | None) -> Opti
     if parallel.micro_batch and batch:
         replicas = mesh.dp if mesh else 1 if request.mode == "data_parallel" else devices // stages
         micro_batches = -(-batch // (replicas * parallel.micro_batch))
-    layers: Any = parallel.stage_layers or "even"
+    layers: Any = parallel.stage_layers or request.costs.software.stages
     return Options(
         devices=devices,
         mode=request.mode,

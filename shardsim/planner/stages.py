@@ -124,11 +124,23 @@ def _layers_per_chunk(
         and all(isinstance(nodes[i], Repeat) for i in starts)
     ):
         return [layers // chunks] * chunks
+    price, divide = options.costs.seconds, _balanced
+    if wish == "greedy":
+        price, divide = options.costs.forward_products, _greedy
     seconds: Counter[_Top] = Counter()
     for instruction, node in lowered.nodes.items():
-        seconds[node.parent or node] += options.costs.seconds(instruction)  # type: ignore[assignment]
+        seconds[node.parent or node] += price(instruction)  # type: ignore[assignment]
     edges = pairwise([0, *starts[1:], len(nodes)])
-    return _balanced([sum(seconds[node] for node in nodes[a:b]) for a, b in edges], chunks)
+    return divide([sum(seconds[node] for node in nodes[a:b]) for a, b in edges], chunks)
+
+
+def _greedy(costs: Sequence[float], parts: int) -> list[int]:
+    """Each part ends with the layer that completes its share, but leaves one for each later part."""
+    totals, ends = list(accumulate(costs)), [0]
+    for part in range(1, parts):
+        end = bisect_right(totals, totals[-1] * part / parts * (1 - 1e-9)) + 1
+        ends.append(min(max(end, ends[-1] + 1), len(costs) - parts + part))
+    return [b - a for a, b in pairwise([*ends, len(costs)])]
 
 
 def _fewer_stages(devices: int, layers: int) -> int:

@@ -1,0 +1,20 @@
+# Hugging Face's cluster at the time of the Ultra-Scale Playbook, taken to be AWS P5 nodes.
+# Figures as compiled by Stas Bekman and Hugging Face's nanotron team:
+#   https://github.com/stas00/ml-engineering/blob/744d01e18b79512572f64a6bbd8b5f4a725203a7/compute/accelerator/README.md
+#   https://github.com/vinjn/nanotron-ultrascale-playbook/blob/924e4d0b88e065a9a5198d75b113da1cf3bd4473/index.md
+#   https://github.com/stas00/ml-engineering/blob/744d01e18b79512572f64a6bbd8b5f4a725203a7/network/README.md
+format: 1
+name: H100 80 GB, AWS EFA
+peak_flops: {fp32: 67 TFLOP/s, fp16: 989 TFLOP/s, bf16: 989 TFLOP/s, fp8: 1979 TFLOP/s}
+memory_bytes: 80 GiB
+memory_bandwidth: 3350 GB/s
+devices_per_node: 8
+intra_node_bandwidth: 450 GB/s
+inter_node_bandwidth: 50 GB/s  # assumed
+matmul_share: 0.8         # 794 TFLOP/s, the best shape in Bekman's search
+fused_share: 0.62         # assumed: most fused kernels use the matrix instructions of the A100
+intra_node_share: 0.81    # ring collectives reach 363 GB/s on eight H200s
+intra_node_latency: 10 us
+# In the median job here, a 1 GiB collective took 22 ms on 64 devices and 161 ms on 512, whatever its
+# kind. Other jobs showed nothing of this. For a healthy EFA cluster, remove the line.
+handshake: 310 us

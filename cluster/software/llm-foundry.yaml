@@ -1,0 +1,3 @@
+format: 1
+name: LLM Foundry
+fp32_gradients: false

@@ -1,0 +1,9 @@
+format: 1
+name: Megatron-DeepSpeed
+fp32_gradients: false
+regathers: true
+recomputes_all: true
+overlaps_gathers: false
+overlaps_reductions: false
+scatters_sends: true
+persistent_buffers: true

@@ -1,0 +1,6 @@
+format: 1
+name: nanotron
+regathers: true
+stages: greedy
+overlaps_gathers: false
+persistent_buffers: true

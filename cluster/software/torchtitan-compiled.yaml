@@ -1,0 +1,5 @@
+format: 1
+name: torchtitan with torch.compile
+selective: products
+compiled: true
+overlaps_sends: true

@@ -1,0 +1,4 @@
+format: 1
+name: torchtitan
+selective: products
+overlaps_sends: true

@@ -1,0 +1,106 @@
+"""Playing an outline: the host, a compute stream and a communication stream on each stage.
+
+A profile's numbers may be arrays, to time many profiles at once. Results then have their length.
+"""
+
+from collections.abc import Callable
+from math import log2
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardsim.cost.model import Wire, Work
+from shardsim.cost.outline import Outline, Part
+from shardsim.cost.software import Software
+from shardsim.dtypes import Array
+
+_Time = Any  # a float, or an array with one per profile
+
+
+class Timing(NamedTuple):
+    step: _Time
+    ends: list[_Time]  # of each turn
+    durations: list[_Time]  # of each part
+    computing: list[_Time]  # of each part: what it would take if transfers were free
+
+
+class _Spans(NamedTuple):
+    """Seconds of each span."""
+
+    kernels: Any
+    launches: Any
+    busy: Any  # the compute stream, with the transfers that stop or slow it
+    host: Any
+    awaited: Any
+    waits: Any  # whether it awaits anything
+    started: Any
+    contending: Any  # blocking transfers on a link that the communication stream needs too
+    sent: Any
+
+
+def play(outline: Outline, software: Software) -> Timing:
+    priced = _priced(outline, software)
+    is_single = priced.busy.shape[1] == 1
+    latest: Callable[..., _Time] = max if is_single else np.maximum
+    spans = _Spans(*(x[:, 0].tolist() if is_single else x for x in priced))
+
+    durations = [_duration(part, spans, 0.0, latest) for part in outline.parts]
+    for i, part in enumerate(outline.parts):
+        if part.neighbour is not None:
+            durations[i] = _duration(part, spans, durations[part.neighbour], latest)
+    delays = [sum(spans.sent[i] for i in part.spans) for part in outline.parts]
+    computing = [
+        latest(*(sum(own[i] for i in part.spans) for own in (spans.kernels, spans.launches)))
+        for part in outline.parts
+    ]
+
+    clocks: list[_Time] = [0.0] * outline.stages
+    ends: list[_Time] = []
+    turns = outline.turns
+    for number, stage, needs in turns:
+        start = clocks[stage]
+        for other in needs:
+            start = latest(start, ends[other] + delays[turns[other].part])
+        clocks[stage] = end = start + durations[number]
+        ends.append(end)
+    step = clocks[0]
+    for clock in clocks:
+        step = latest(step, clock)
+    return Timing(step + software.step_overhead, ends, durations, computing)
+
+
+def _priced(outline: Outline, software: Software) -> _Spans:
+    work = Work(*outline.work[..., None])
+    wires = [Wire(*lane) for lane in outline.wires[..., None]]
+    blocking, hideable, awaited, started, sent = (wire.seconds(software) for wire in wires)
+    kernels = work.seconds(software) * (1 + software.straggling * log2(outline.nodes))
+    hidden = np.minimum(hideable * software.tp_hidden, work.products)
+    busy = kernels + blocking + hideable - hidden + software.interference * (awaited + started)
+    launches = work.kernels * software.kernel_launch
+    host = launches + sum(w.calls * software.collective_launch + w.handshakes for w in wires)
+
+    def on_network(*lanes: Wire) -> Array:
+        return np.asarray(sum(lane.inter_node for lane in lanes) > 0)
+
+    is_shared = on_network(*wires[:2]) == on_network(*wires[2:4])
+    contending = (blocking + hideable) * is_shared
+    spans = kernels, launches, busy, host, awaited, awaited > 0, started, contending, sent
+    return _Spans(*np.broadcast_arrays(*spans))
+
+
+def _duration(part: Part, spans: _Spans, lead: _Time, latest: Callable[..., _Time]) -> _Time:
+    """What a span awaits is fetched during the span before, ahead of what that one starts.
+
+    The first span's transfers may begin `lead` seconds early.
+    """
+    host = now = queued = 0.0
+    began = stream = -lead
+    for i in part.spans:
+        fetched = latest(stream, began) + spans.awaited[i]
+        stream = latest(fetched, now) + queued
+        began = stream if i == part.update else latest(now, fetched * spans.waits[i])
+        stream = stream + spans.contending[i]
+        host = host + spans.host[i]
+        now = latest(began + spans.busy[i], host)
+        queued = spans.started[i]
+    return latest(stream, now) + queued

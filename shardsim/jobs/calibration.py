@@ -1,0 +1,98 @@
+"""From measured runs to a software profile, with its error on runs that the fit has not seen."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsim.api import plan
+from shardsim.cost.fit import Sample, fit
+from shardsim.cost.software import Software, Validation, features
+from shardsim.errors import FileError, ShardsimError
+from shardsim.jobs.kinds import build_workload
+from shardsim.jobs.runs import Run
+
+_FOLDS = 5
+
+
+class PlannedRun(NamedTuple):
+    run: Run
+    sample: Sample
+    cluster: str
+    devices: int
+    features: list[str]
+
+
+class Prediction(NamedTuple):
+    """Of a run, by a profile that was fitted without it."""
+
+    run: Run
+    step_seconds: float
+    peak_bytes: float
+
+    @property
+    def step_error(self) -> float:
+        return self.step_seconds / self.run.step_seconds - 1
+
+    @property
+    def memory_error(self) -> float | None:
+        return self.peak_bytes / self.run.peak_bytes - 1 if self.run.peak_bytes else None
+
+
+def plan_run(run: Run, stack: Software, memory_stage: int | None = None) -> PlannedRun:
+    """`memory_stage` is the pipeline stage whose memory was measured; by default the fullest.
+
+    Only the stack's switches count, so that its fitted numbers cannot shape the plan.
+    """
+    try:
+        job = run.job()
+        workload, options = build_workload(job), job.plan_options() | {"software": stack.unfitted()}
+        planned = plan(workload.step, *workload.specs, **options)._planned
+    except ShardsimError as error:
+        raise FileError(f"{run.place}: {str(error).replace('--set ', '')}") from None
+    estimate, costs = planned.estimate, planned.options.costs
+    stages = estimate.peaks if memory_stage is None else estimate.peaks[memory_stage:][:1]
+    if not stages:
+        raise FileError(f"{run.place}: the run has no pipeline stage {memory_stage}.")
+    peaks = [peak for own in stages for peak in own]
+    sample = Sample(estimate.outline, peaks, run.step_seconds, run.peak_bytes)
+    used = features(planned.parallel, costs.precision)
+    return PlannedRun(run, sample, costs.cluster.name, planned.options.devices, used)
+
+
+def held_out(runs: Sequence[Run]) -> tuple[str, list[Hashable]]:
+    """What is left out at a time, in words, and each run's group."""
+    models: list[Hashable] = [run.model for run in runs]
+    if len(set(models)) > 1:
+        return "each model predicted by a fit to the others", models
+    if len(runs) < _FOLDS:
+        return "predicted by the unfitted defaults, as there are too few to leave any out", models
+    return "each fifth predicted by a fit to the rest", [i % _FOLDS for i in range(len(runs))]
+
+
+def calibrate(
+    stack: Software, planned: Sequence[PlannedRun], groups: Sequence[Hashable]
+) -> tuple[Software, list[Prediction]]:
+    profile, blind = fit(stack, [one.sample for one in planned], groups)
+    predictions = [
+        Prediction(run, float(sample.predicted_seconds(own)), float(sample.predicted_bytes(own)))
+        for (run, sample, *_), own in zip(planned, blind, strict=True)
+    ]
+    devices = [one.devices for one in planned]
+    memory_errors = [p.memory_error for p in predictions if p.memory_error is not None]
+    validation = Validation(
+        runs=len(planned),
+        clusters=tuple(sorted({one.cluster for one in planned})),
+        devices=(min(devices), max(devices)),
+        features=tuple(sorted({feature for one in planned for feature in one.features})),
+        step_ratio=_ratios([p.step_error for p in predictions]),
+        memory_ratio=_ratios(memory_errors) if memory_errors else None,
+    )
+    return profile.model_copy(update={"validation": validation}), predictions
+
+
+def _ratios(errors: Sequence[float]) -> tuple[float, float]:
+    """Rounded outwards, and so that the range holds the prediction itself."""
+    ratios = 1 / (1 + np.array(errors))
+    low, high = np.quantile(ratios, 0.1, method="lower"), np.quantile(ratios, 0.9, method="higher")
+    return max(min(np.floor(low * 100) / 100, 1), 0.01), max(np.ceil(high * 100) / 100, 1)

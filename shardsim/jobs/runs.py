@@ -1,0 +1,121 @@
+"""A table of measured runs, in JSON or CSV. Each row holds a job's keys without their sections."""
+
+import csv
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardsim.errors import ArgumentError, FileError
+from shardsim.files.text import read_text
+from shardsim.files.units import parse_bytes, parse_seconds
+from shardsim.jobs.job import Job
+from shardsim.jobs.schema import MODEL_KEYS, ParallelSection
+
+_JOB_KEYS = {
+    **{key: f"model.{key}" for key in MODEL_KEYS["transformer"].split()},
+    **{key: f"train.{key}" for key in ("global_batch", "precision", "optimizer")},
+    **{key: f"parallel.{key}" for key in ParallelSection.model_fields},
+    "cluster": "cluster",
+    "hardware": "cluster",
+}
+_OWN_KEYS = ("id", "model", "software", "job", "step_seconds", "peak_memory_bytes")
+# The bundled model's defaults are a toy's, which nobody has measured.
+_SHAPE_KEYS = ("layers", "hidden", "heads", "vocab", "seq", "global_batch", "precision")
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    place: str
+    row: dict[str, Any]
+    step_seconds: float
+    peak_bytes: float | None
+
+    @property
+    def model(self) -> str:
+        """What is left out together."""
+        shape = "x".join(str(self.row.get(key, "")) for key in ("layers", "hidden"))
+        return str(self.row.get("model") or self.row.get("job") or shape)
+
+    @property
+    def ignored(self) -> list[str]:
+        return [key for key in self.row if key not in _JOB_KEYS and key not in _OWN_KEYS]
+
+    def job(self) -> Job:
+        """The row's keys on top of the job that it names, or else of a transformer."""
+        keys = {_JOB_KEYS[key]: value for key, value in self.row.items() if key in _JOB_KEYS}
+        overrides = [f"{key}={_as_yaml(value)}" for key, value in keys.items()]
+        if "job" not in self.row:
+            return Job(self.path, overrides, text="model: {name: transformer}")
+        beside = self.path.parent / str(self.row["job"])
+        return Job(beside if beside.is_file() else str(self.row["job"]), overrides)
+
+
+def read_runs(path: Path) -> list[Run]:
+    text = read_text(path)
+    rows = _json_rows(text, path) if text.lstrip()[:1] in "[{" else _csv_rows(text, path)
+    runs = [_run(path, place, row) for place, row in rows]
+    if not runs:
+        raise FileError(f"{path}: the file holds no runs.")
+    return runs
+
+
+def _json_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        document = json.loads(text or "[]")
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{path}: not valid JSON: {error}.") from None
+    rows = document.get("runs") if isinstance(document, dict) else document
+    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise FileError(f"{path}: expected a list of runs, alone or under `runs`, each an object.")
+    for number, row in enumerate(rows, 1):
+        yield f"{path}: run {row.get('id', number)}", row
+
+
+def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    lines = text.split("\n")
+    separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(lines, delimiter=separator)
+    header: list[str] = []
+    try:
+        for cells in reader:
+            place = f"{path}:{reader.line_num}"
+            if not "".join(cells).strip():
+                continue
+            if not header:
+                header = [cell.strip().lower() for cell in cells]
+            elif len(cells) != len(header):
+                raise FileError(f"{place}: {len(cells)} values stand under {len(header)} names.")
+            else:
+                yield place, dict(zip(header, map(str.strip, cells), strict=True))
+    except csv.Error as error:
+        raise FileError(f"{path}: not valid CSV: {error}.") from None
+
+
+def _run(path: Path, place: str, given: dict[str, Any]) -> Run:
+    row = {key: value for key, value in given.items() if value not in (None, "")}
+    needed = ["step_seconds"]
+    if "job" not in row:
+        needed += [*_SHAPE_KEYS, "devices", "hardware" if "hardware" in row else "cluster"]
+    if missing := [key for key in needed if key not in row]:
+        raise FileError(f"{place}: the run lacks {', '.join(missing)}.")
+
+    def measured(key: str) -> float | None:
+        try:
+            parse = parse_seconds if key == "step_seconds" else parse_bytes
+            value = parse(row[key]) if key in row else None
+        except ArgumentError as error:
+            raise FileError(f"{place}: {key}: {error}") from None
+        if value == 0:
+            raise FileError(f"{place}: {key} is zero. Leave out what was not measured.")
+        return value
+
+    seconds, peak = measured("step_seconds"), measured("peak_memory_bytes")
+    assert seconds is not None
+    return Run(path, place, row, seconds, peak)
+
+
+def _as_yaml(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
