@@ -1,5 +1,6 @@
 """Finding the user's line."""
 
+import linecache
 import os
 import sys
 from functools import cache
@@ -7,6 +8,7 @@ from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = _PACKAGE + "models" + os.sep
+_paths: dict[str, set[str]] = {}  # of the files met so far, by their names
 
 
 def user_line() -> str:
@@ -19,7 +21,17 @@ def user_line() -> str:
     return "<unknown>"
 
 
+def code_at(place: str) -> str:
+    """The text of a line that `user_line` gave. Nothing, if two files have that name."""
+    name, _, number = place.rpartition(":")
+    path, *others = _paths.get(name, [""])
+    return linecache.getline(path, int(number)).strip() if path and not others else ""
+
+
 @cache
 def _user_file(path: str) -> str | None:
     is_ours = path.startswith(_PACKAGE) and not path.startswith(_MODELS)
-    return None if is_ours or path.endswith("contextlib.py") else os.path.basename(path)
+    if is_ours or path.endswith("contextlib.py"):
+        return None
+    _paths.setdefault(name := os.path.basename(path), set()).add(path)
+    return name

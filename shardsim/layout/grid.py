@@ -7,6 +7,7 @@ from math import prod
 from shardsim.errors import ArgumentError, ArgumentTypeError
 from shardsim.layout import axes as ax
 from shardsim.layout.axes import Axes
+from shardsim.layout.drawing import Drawing, draw
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,19 @@ class Grid:
                 raise ArgumentError(f"The axis {name!r} can cut only once, but {dims} repeats it.")
         return Placement(self, names)
 
+    def __str__(self) -> str:
+        return self._drawing().text()
+
+    def __repr__(self) -> str:
+        return f"Layout({self.device_matrix}, {self.alias_name})"
+
+    def _repr_html_(self) -> str:
+        return self._drawing().html()
+
+    def _drawing(self) -> Drawing:
+        named = list(zip(self.alias_name, self(*self.alias_name).axes(), strict=True))
+        return draw(repr(self), dict(named[:-1]), dict(named[-1:]), ())
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -67,7 +81,21 @@ class Placement:
 
     def __repr__(self) -> str:
         dims = (repr(dim if len(dim) > 1 else dim[0] if dim else "None") for dim in self.names)
-        return f"Layout({self.grid.device_matrix}, {self.grid.alias_name})({', '.join(dims)})"
+        return f"{self.grid!r}({', '.join(dims)})"
+
+    def __str__(self) -> str:
+        return self._drawing().text()
+
+    def _repr_html_(self) -> str:
+        return self._drawing().html()
+
+    def _drawing(self) -> Drawing:
+        """The tensor's slices, with the ranks that hold each. Its rows always run downwards."""
+        dims = self.axes()
+        cut = [(f"dim{dim}", axes) for dim, axes in enumerate(dims) if axes]
+        across = dict([cut.pop()] if any(dims[1:]) else [])
+        copies = ax.without(ax.grid(self.grid.device_matrix), sum(dims, ()))
+        return draw(repr(self), dict(cut), across, copies)
 
 
 def _is_tuple_of(items: object, kind: type) -> bool:
