@@ -16,6 +16,7 @@ from shardsim.context import (
     set_auto_parallel_context,
     set_context,
 )
+from shardsim.define import Op, Rule, Spec
 from shardsim.dtypes import (
     bfloat16,
     bool_,
@@ -33,6 +34,7 @@ from shardsim.dtypes import (
 )
 from shardsim.errors import ShardsimError
 from shardsim.graph.random import seed_all as set_seed
+from shardsim.interop import from_torch
 from shardsim.layout.grid import Grid as Layout
 from shardsim.ops.grad import grad, value_and_grad
 from shardsim.ops.pinning import shard
@@ -46,10 +48,13 @@ __all__ = [
     "Layout",
     "Model",
     "ParallelMode",
+    "Op",
     "Parameter",
     "ParameterTuple",
     "Plan",
+    "Rule",
     "ShardsimError",
+    "Spec",
     "Tensor",
     "amp",
     "bfloat16",
@@ -59,6 +64,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "from_torch",
     "get_auto_parallel_context",
     "get_context",
     "grad",

@@ -18,7 +18,7 @@ def repeatable() -> Iterator[None]:
     trace = current()
     start = len(trace.nodes) if trace else 0
     yield
-    if trace is None or trace.eager:
+    if trace is None or trace.eager or not trace.folds_blocks:
         return
     # The narrow copies of weights are made once per step, and so stay outside.
     copies, scope = trace.working_copies or {}, trace.scope

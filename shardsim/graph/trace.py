@@ -39,6 +39,7 @@ class Trace:
     recompute: str = "none"
     # Recomputation repeats a region to its end, even past what the gradients need.
     recomputes_all: bool = False
+    folds_blocks: bool = True  # equal blocks share one body
     needs_vjps: bool = True  # if not, an op without a gradient stops it
     nodes: list[Node | Repeat] = field(default_factory=list)
     scope: Scope = field(default_factory=Scope)

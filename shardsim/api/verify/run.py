@@ -6,28 +6,24 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from shardsim.api.describe import size
 from shardsim.api.plan import MAX_DEVICES_TO_RUN, Plan, plan, plan_for
 from shardsim.api.request import Setup
 from shardsim.api.verify.compare import compare, is_explicit_collective
+from shardsim.api.verify.gradients import backward_plan
 from shardsim.api.verify.mindspore import departures
 from shardsim.api.verify.per_rank import compare_step
 from shardsim.api.verify.report import Finding, Report
 from shardsim.api.verify.user_ops import check_claims
 from shardsim.api.verify.waste import waste, written_nodes
 from shardsim.api.verify.widen import wide_array, wide_plan
-from shardsim.common.tree import tensors_in
 from shardsim.dtypes import Array, float64, is_float
 from shardsim.errors import ArgumentError, PlanError, TraceError
 from shardsim.graph import random, trace
-from shardsim.graph.autodiff import gradients
 from shardsim.graph.ir import Graph, Spec
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Region
-from shardsim.planner.assign import given_cuts
-from shardsim.planner.plan import Planned, realise
+from shardsim.planner.plan import Planned
 from shardsim.planner.request import Parallel
 from shardsim.program.ir import Compute
 
@@ -89,7 +85,7 @@ class _Check:
         found = list(self._judged(planned))
         if not planned.graph.gradient_of and all(one.severity != "error" for one in found):
             try:
-                backward = _with_gradients(self.setup, planned)
+                backward = backward_plan(self.setup, planned)
             except (PlanError, TraceError) as error:
                 message = f"Gradients were not compared, as they cannot be planned: {error}"
                 found.append(Finding("no-gradients", "warning", message))
@@ -141,38 +137,6 @@ class _Check:
         # A graph that was traced again has the same feeds, and may have further random keys.
         fed = fed + [produce() for produce in list(graph.feeds.values())[len(fed) :]]
         return [*self.arguments, *state, *fed, *map(trace.data_of, graph.constants)]
-
-
-def _with_gradients(setup: Setup, planned: Planned) -> Planned | None:
-    """The plan with the same cuts that also differentiates by float inputs and trained weights."""
-
-    def net(*inputs: Any) -> Any:
-        tape, rng = trace.current(), np.random.default_rng(0)
-        assert tape is not None
-        outputs = list(map(trace.as_value, tensors_in(setup.net(*inputs))))
-        weights = [x for state, x in tape.reads.items() if state.is_trained]
-        wrt = [x for x in (*map(trace.as_value, tensors_in(inputs)), *weights) if is_float(x.dtype)]
-        seeds = [
-            (y, trace.constant(np.asarray(rng.standard_normal(y.shape), y.dtype)))
-            for y in outputs
-            if is_float(y.dtype)
-        ]
-        tape.needs_vjps = False
-        return outputs, gradients(tape, 0, seeds, wrt) if seeds else []
-
-    graph = replace(setup, net=net).trace(setup.request.parallel).graph
-    if not graph.gradient_of:
-        return None
-    assignment = planned.assignment
-    chosen = {
-        name: assignment.shardings[node]
-        for name, node in planned.graph.named_nodes()
-        if assignment.origins.get(node) == "search"
-    }
-    searched = {
-        n: chosen[name] for name, n in graph.named_nodes() if name in chosen and not n.parent
-    }
-    return realise(graph, planned.options, given_cuts(graph, planned.options), searched)
 
 
 def _too_large(planned: Planned) -> str | None:
