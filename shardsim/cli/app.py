@@ -1,5 +1,6 @@
 """The list of commands, and how errors become exit statuses."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -48,6 +49,8 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in SystemExit: 0 done, 1 the answer is no, 2 bad input, 130 interrupted."""
+    # A large graph is many small objects and no garbage; looking for it took a third of the time.
+    gc.set_threshold(200_000)
     try:
         app(arguments, prog_name="shardsim")
     except (ShardsimError, MemoryError) as error:

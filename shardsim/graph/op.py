@@ -42,6 +42,8 @@ class Op:
     follows: ClassVar[bool] = False
     # The kernel is a view or a renaming, and costs nothing.
     is_free: ClassVar[bool] = False
+    # It adds any number of operands, so it may as well add them in groups, where they lie.
+    is_sum: ClassVar[bool] = False
     # The FLOPs are those of matrix products, which run at the device's peak rate.
     is_contraction: ClassVar[bool] = False
 

@@ -21,6 +21,7 @@ from shardsim.planner.stages import chunks_of
 from shardsim.program.ir import (
     Accumulate,
     Buffer,
+    Compute,
     Input,
     Instruction,
     Label,
@@ -80,16 +81,9 @@ class _Assembler:
         for instruction, is_moved in _hoisted(self.lowered.instructions):
             stays = is_moved and instruction.inputs[0] not in self.totals
             place = self.made_at[instruction.inputs[0]] if stays else self._place(instruction)
-            stage = self._stage(place)
-            inputs = tuple([self._on(stage, buffer) for buffer in instruction.inputs])
-            is_same = inputs == instruction.inputs
-            self.sections[place].append(
-                instruction if is_same else replace(instruction, inputs=inputs)
-            )
-            for buffer in instruction.outputs:
-                self.made_at[buffer], self.labels[buffer] = place, instruction.label
-            if isinstance(instruction, Accumulate):
-                self.totals.update(instruction.outputs)
+            if isinstance(instruction, Compute) and instruction.op.is_sum and place.time == "after":
+                instruction, place = self._summed_by_stage(instruction, place)
+            self._put(instruction, place)
 
         results = iter(self.lowered.results)
         outputs = [self._output(next(results)) for _ in self.graph.outputs]
@@ -112,6 +106,31 @@ class _Assembler:
             options.reporter,
         )
 
+    def _put(self, instruction: Instruction, place: _Place) -> None:
+        stage = self._stage(place)
+        inputs = tuple([self._on(stage, buffer) for buffer in instruction.inputs])
+        is_same = inputs == instruction.inputs
+        self.sections[place].append(instruction if is_same else replace(instruction, inputs=inputs))
+        for buffer in instruction.outputs:
+            self.made_at[buffer], self.labels[buffer] = place, instruction.label
+        if isinstance(instruction, Accumulate):
+            self.totals.update(instruction.outputs)
+
+    def _summed_by_stage(self, total: Compute, place: _Place) -> tuple[Compute, _Place]:
+        """Each other stage adds its own terms first, and sends one result."""
+        by_stage = defaultdict(list)
+        for term in total.inputs:
+            by_stage[self._stage_of(term)].append(term)
+        terms = []
+        for stage, own in by_stage.items():
+            if stage != place.chunk and len(own) > 1 and len({x.layout for x in own}) == 1:
+                part = replace(total, inputs=tuple(own), outputs=(replace(own[0], value=0),))
+                self._put(part, self._place(part))
+                own = list(part.outputs)
+            terms += own
+        rest = replace(total, inputs=tuple(terms))
+        return rest, self._place(rest, place.chunk)
+
     def _stage(self, place: _Place) -> int:
         return place.chunk % self.options.stages
 
@@ -122,15 +141,14 @@ class _Assembler:
         stage = self._stage_of(buffer)
         return Output(stage, self._on(stage, buffer))
 
-    def _place(self, instruction: Instruction) -> _Place:
+    def _place(self, instruction: Instruction, chunk: int | None = None) -> _Place:
         """As early as its operands allow, and in the loop only if it must be."""
         node = self.lowered.nodes.get(instruction)
-        is_reduction = isinstance(instruction, Transfer) and instruction.inputs[0].layout.pending
-        chunk = (
-            self.chunks[node]
-            if node and not is_reduction
-            else self._chunk_of(instruction.inputs[0])
-        )
+        if chunk is None:
+            stays = isinstance(instruction, Transfer) and instruction.inputs[0].layout.pending
+            chunk = (
+                self.chunks[node] if node and not stays else self._chunk_of(instruction.inputs[0])
+            )
         turn = node.scope.micro_batch if node and self.own_loop > 1 else None
         sources = [self._ready_at(x) for x in instruction.inputs if x in self.made_at]
         is_late = any(place.time == "after" for place in sources)

@@ -132,7 +132,7 @@ class _Assigner:
         if not known and not decides_all:
             return None
         known.sort(key=lambda pair: -len(pair[0]))
-        return self.dimensions.timed(node, following(factors, known, self.devices))
+        return self.dimensions.timed(node, following(factors, tuple(known), self.devices))
 
     def _follows_scattered(self, node: Node) -> bool:
         """A weight is cast where ZeRO stores it, so that the narrow copy is what travels."""
@@ -168,7 +168,7 @@ class _Assigner:
             if node not in self.result.shardings:
                 ends = zip(node.outputs, node.factors.outputs, strict=True)
                 known = [(dims, wanted[y]) for y, dims in ends if y in wanted]
-                sharding = following(node.factors, known, self.devices)
+                sharding = following(node.factors, tuple(known), self.devices)
                 self.result.shardings[node] = self.dimensions.timed(node, sharding)
             reads = nominal_layouts(node.factors, self.result.shardings[node]).inputs
             wanted.update(reversed(list(zip(node.inputs, reads, strict=True))))

@@ -104,7 +104,7 @@ class _Line:
             self.looped.update(node.outputs)
         if isinstance(node, Repeat):
             self._repeat(node)
-        elif node.like and node.inputs:
+        elif self._is_plain_sum(node):
             self._sum(node)
         else:
             self._node(node, self.assignment.shardings[node])
@@ -170,6 +170,13 @@ class _Line:
         elif node.scope.phase != "backward":
             reason = "it needs another layout" if node.parent else f"input {i} has another layout"
         return self.versions.get(node.inputs[i], layout, Cause(self._label(node), reason))
+
+    def _is_plain_sum(self, node: Node) -> bool:
+        """Of gradients, or of their norms: a sum whose own cuts nobody has asked for."""
+        if not node.op.is_sum or node.parent or node.strategy or node.scope.phase == "forward":
+            return False
+        spec = node.outputs[0].spec
+        return bool(node.like) or all(x.spec == spec and self.uses[x] == 1 for x in node.inputs)
 
     def _sum(self, node: Node) -> None:
         (total,) = node.outputs

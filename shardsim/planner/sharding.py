@@ -1,6 +1,6 @@
 """An op's cuts, by factor, and the layouts that follow from them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -100,7 +100,8 @@ def _inherited(
     return Sharding(tuple(axes), parent.devices, tuple(units))
 
 
-def following(factors: Factors, given: Sequence[tuple[Dims, Layout]], devices: int) -> Sharding:
+@lru_cache(maxsize=1 << 12)
+def following(factors: Factors, given: tuple[tuple[Dims, Layout], ...], devices: int) -> Sharding:
     """The cuts that leave these tensors where they are; the earlier ones win a conflict."""
     cut = [(dims, layout) for dims, layout in given if ax.in_space(layout.cut_axes)]
     sharding = Sharding.uncut(factors, cut[0][1].devices if cut else devices)

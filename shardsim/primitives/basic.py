@@ -50,6 +50,8 @@ class Cast(Elementwise):
 
 
 class AddN(Elementwise):
+    is_sum = True
+
     def kernel(self, *terms: Array) -> Array:
         return reduce(np.add, terms)
 

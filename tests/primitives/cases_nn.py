@@ -13,6 +13,7 @@ from shardsim.primitives import (
     normalization,
     optimizer,
     pooling,
+    positions,
     random,
     softmax,
 )
@@ -215,4 +216,31 @@ UPDATES = [
     ]
 ]
 
-CASES = [*ACTIVATIONS, *NORMALISATIONS, *WINDOWS, *LOSSES, *RANDOM, *ATTENTION, *UPDATES]
+
+def _rotated(x):
+    """Pairs as complex numbers, turned by position times frequency."""
+    turns = np.exp(1j * np.arange(x.shape[1])[:, None, None] * 100.0 ** -np.array([0, 0.5]))
+    pairs = (x[..., :2] + 1j * x[..., 2:4]) * turns
+    return np.concatenate([pairs.real, pairs.imag, x[..., 4:]], -1)
+
+
+POSITIONS = [
+    Case(positions.Rotary(100.0), [(2, 5, 3, 5)], _rotated, gathers=True),
+    Case(
+        positions.CausalSoftmax(),
+        [(2, 5, 5)],
+        lambda x: np.tril(np.exp(x)) / np.tril(np.exp(x)).sum(-1, keepdims=True),
+        gathers=True,
+    ),
+]
+
+CASES = [
+    *ACTIVATIONS,
+    *POSITIONS,
+    *NORMALISATIONS,
+    *WINDOWS,
+    *LOSSES,
+    *RANDOM,
+    *ATTENTION,
+    *UPDATES,
+]

@@ -6,6 +6,7 @@ import pytest
 import shardsim as ms
 from shardsim import nn, ops
 from shardsim.graph import trace
+from shardsim.planner.options import Options
 from shardsim.planner.sharding import layouts
 from shardsim.planner.strategy import from_strategy
 
@@ -111,7 +112,8 @@ def test_ranks_are_in_mindspores_order(primitive, strategy, corners):
     with trace.tracing(tape := trace.Trace()):
         primitive.shard(strategy)(*operands[primitive.name])
     (node,) = tape.nodes
-    (result,) = layouts(node, from_strategy(node, node.strategy, 4, node.name)).outputs
+    options = Options(devices=4, mode="semi_auto", costs=None, memory_limit=0)
+    (result,) = layouts(node, from_strategy(node, node.strategy, options, node.name)).outputs
     assert [result.region(rank).start for rank in range(4)] == corners
 
 
