@@ -1,6 +1,5 @@
-"""A Ray actor: holds one executor for each plan, and answers the driver over a socket."""
+"""What runs in a Ray actor: it holds an executor for each plan, and answers the driver."""
 
-import os
 import pickle
 import socket
 import threading
@@ -56,15 +55,14 @@ class Actor:
         self._request: Request | None = None  # the one that is being answered
         self._sending = threading.Lock()
 
-    def listen(self) -> tuple[Address, int]:
-        """Where the next `serve` can be called, and this process's id."""
-        import ray
+    def listen(self, node: str, host: str) -> tuple[Any, ...]:
+        """The `Address` at which the next `serve` can be called, as a plain tuple."""
+        self._door = Door(node, host)
+        return tuple(self._door.address)
 
-        self._door = Door(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
-        return self._door.address, os.getpid()
-
-    def serve(self, index: int, addresses: Sequence[Address]) -> None:
+    def serve(self, index: int, doors: Sequence[tuple[Any, ...]]) -> None:
         """Link up with all others, then answer requests until the driver hangs up."""
+        addresses = [Address(*door) for door in doors]
         node = addresses[index].node
         with suppress(OSError), closing(self._mesh):
             with closing(self._door) as door:

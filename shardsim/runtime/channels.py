@@ -20,6 +20,7 @@ class Address(NamedTuple):
     secret: bytes = b""
     node: str = ""
     name: str = ""  # of a Unix socket, for callers on the same node
+    pid: int = 0
 
 
 class Door:
@@ -33,7 +34,7 @@ class Door:
             name = f"\0shardsim-{secrets.token_hex(16)}"
             self._listeners.append(socket.create_server(name, family=socket.AF_UNIX, backlog=4096))
         port = self._listeners[0].getsockname()[1]
-        self.address = Address(host, port, secrets.token_bytes(32), node, name)
+        self.address = Address(host, port, secrets.token_bytes(32), node, name, os.getpid())
 
     def admit(self, count: int, seconds: float) -> dict[int, socket.socket]:
         callers: dict[int, socket.socket] = {}

@@ -20,6 +20,8 @@ from shardsim.runtime.transport import Packing, Transport
 Content: TypeAlias = Array | Initial
 Pieces: TypeAlias = list[tuple[Region, Array]]
 # Called after each instruction with every slot that is alive, by its number.
+Observer: TypeAlias = Callable[[Step, dict[int, Shards]], None]
+# Called after each instruction with every slot that is alive, by its number.
 
 
 class _Prepared(NamedTuple):
@@ -46,7 +48,8 @@ class Executor:
     ) -> None:
         self.program = program
         self.worker = Worker(index, packing, transport, program.stage_devices)
-        self._kept: dict[int, Shards] | None = None
+        self.observer: Observer | None = None
+        self._kept: dict[int, Shards] = {}
         self.state: dict[int, Shards] = {}
         self._updated: dict[int, Shards] = {}
         self._constants: dict[int, Shards] = {}
@@ -88,12 +91,16 @@ class Executor:
 
     def keep(self, is_on: bool) -> dict[int, Shards]:
         """Start or stop keeping every instruction's results. Gives those kept so far, by slot."""
-        kept, self._kept = self._kept, {} if is_on else None
-        return kept or {}
+        kept, self._kept = self._kept, {}
+        self.observer = self._keep_results if is_on else None
+        return kept
 
     def commit(self) -> None:
         self.state.update(self._updated)
         self._updated = {}
+
+    def _keep_results(self, step: Step, slots: dict[int, Shards]) -> None:
+        self._kept.update((slot, slots[slot]) for slot in step.outputs)
 
     def _run(self, slots: dict[int, Shards]) -> None:
         for position, (step, action, reads, frees) in enumerate(self._steps):
@@ -104,8 +111,8 @@ class Executor:
                 rank, cause = failure.args
                 raise RunError(f"{_place(step)}, on rank {rank}: {cause}") from cause
             slots.update(zip(step.outputs, results, strict=True))
-            if self._kept is not None:
-                self._kept.update(zip(step.outputs, results, strict=True))
+            if self.observer:
+                self.observer(step, slots)
             for free in frees:
                 del slots[free]
 

@@ -1,31 +1,31 @@
-"""The driver's side of the Ray backend: warm actors that all plans share.
+"""Warm actors that all plans share, and the driver's calls to them.
 
-Ray starts, places and ends the actors. Steps go over sockets of our own, which cost a tenth of a
-Ray call and show a death at once.
+Ray starts, places and ends the actors. Calls go over sockets of our own, which cost less than
+Ray's and show a death at once.
 """
 
 import os
 import pickle
 import socket
 import threading
-import weakref
-from collections.abc import Mapping, Sequence
-from itertools import count
+from collections.abc import Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
 from shardsim.errors import DeviceLostError, RunError
-from shardsim.program.ir import Program
-from shardsim.runtime import channels, ray_cluster
-from shardsim.runtime.actor import PULSE_SECONDS, Actor, Done, Failed, Pulse, Request
-from shardsim.runtime.transport import Packing
+from shardsim.runtime import channels
+from shardsim.runtime.actor import PULSE_SECONDS, Done, Failed, Pulse, Request
+from shardsim.runtime.ray_cluster import Keeper, UsersRay
+
+_CONNECT_SECONDS = 10
 
 
-class _Lost(Exception):
+class Died(Exception):
     """Its argument is the actor that has died or cannot be reached."""
 
 
-class _Stuck(Exception):
+class Stuck(Exception):
     """Its argument holds the last pulse, if any, of each actor that has not answered."""
 
 
@@ -35,200 +35,122 @@ class Pool:
     So no message of an abandoned call is ever mistaken for one of the next.
     """
 
-    def __init__(self) -> None:
-        self.pids: list[int] = []
+    def __init__(self, ray: Keeper | UsersRay) -> None:
+        self.ray, self.lock, self.owner = ray, threading.RLock(), os.getpid()
+        self._node, self.cores = ray.call("survey")
+        self.addresses: list[channels.Address] = []
         self.loss: str | None = None  # why the actors are gone
-        self.lock, self.owner = threading.RLock(), os.getpid()
-        self._node = ray_cluster.own_node()
-        self._placed: list[ray_cluster.Placed] = []
         self._lines: list[socket.socket] = []
-        self._closed: list[list[int]] = []  # per actor, plans that it has yet to be told of
-
-    @property
-    def is_alive(self) -> bool:
-        """An idle actor sends nothing, so a line that is readable has ended."""
-        with self.lock:
-            return not (self.loss or channels.readable(self._lines, 0)) and ray_cluster.is_joined()
+        self._closed: dict[int, int] = {}  # plans, and how many actors have yet to be told of them
 
     @property
     def is_linked(self) -> bool:
-        return bool(self._lines)
+        return bool(self._lines) and self.owner == os.getpid()
 
-    def grow(self, size: int) -> None:
-        if (missing := size - len(self._closed)) > 0:
-            self._placed.append(ray_cluster.place(Actor, missing))
-            self._closed += [[] for _ in range(missing)]
-            self._unlink()
+    def check(self) -> None:
+        """An idle actor sends nothing, so a line that is readable has ended."""
+        with self.lock:
+            if channels.readable(self._lines, 0):
+                self.discard("An actor has died, or Ray was shut down.")
 
     def forget(self, plan: int, size: int) -> None:
         """The garbage collector may call this at any moment, so it only leaves a note."""
-        for closed in self._closed[:size]:
-            closed.append(plan)
+        self._closed[plan] = size
 
     def discard(self, loss: str) -> None:
         self.loss = self.loss or loss
         self._unlink()
-        while self._placed:
-            self._placed.pop().remove()
+        with suppress(RunError):
+            self.ray.call("remove")
 
     def ask(self, request: Request, arguments: Sequence[bytes], timeout: float) -> list[Any]:
         """Give the first actors one pickled argument each. Returns their results."""
+        size, closed = len(arguments), self._closed.copy()
+        header = pickle.dumps(request._replace(closed=tuple(closed)))
         try:
-            self._link()
+            if size > len(self._lines):
+                self._link(size)
             for index, argument in enumerate(arguments):
-                self._send(index, request, argument, timeout)
-            replies = self._replies(len(arguments), timeout)
+                self._send(index, (header, argument), timeout)
+            replies = self._replies(size, timeout)
             if failures := [reply.error for reply in replies if isinstance(reply, Failed)]:
                 raise next(filter(None, failures), RunError("A link between two actors broke."))
         except BaseException:
             self._unlink()
             raise
+        for plan in (plan for plan, holders in closed.items() if holders <= size):
+            del self._closed[plan]
         return [reply.result for reply in replies]
 
-    def _link(self) -> None:
-        if self._lines:
-            return
-        actors = [actor for placed in self._placed for actor in placed.actors]
+    def _link(self, size: int) -> None:
+        self._unlink()
         try:
-            if not ray_cluster.is_joined():
-                raise RunError("Ray was shut down.")
-            doors = ray_cluster.results([actor.listen.remote() for actor in actors])
-            addresses, self.pids = (list(column) for column in zip(*doors, strict=True))
-            for index, (actor, address) in enumerate(zip(actors, addresses, strict=True)):
-                actor.serve.remote(index, addresses)
-                self._lines.append(channels.call_at(address, channels.DRIVER, self._node, 10))
+            self.addresses = [channels.Address(*door) for door in self.ray.call("link", size)]
+            for address in self.addresses:
+                line = channels.call_at(address, channels.DRIVER, self._node, _CONNECT_SECONDS)
+                self._lines.append(line)
         except (RunError, OSError) as error:
-            self.discard(str(error))
-            raise DeviceLostError(str(error)) from None
+            self.discard(loss := f"The actors cannot be reached. {error}")
+            raise DeviceLostError(loss) from None
 
     def _unlink(self) -> None:
         while self._lines:
             channels.hang_up(self._lines.pop())
 
-    def _send(self, index: int, request: Request, argument: bytes, timeout: float) -> None:
-        line, closed = self._lines[index], tuple(self._closed[index])
+    def _send(self, index: int, messages: Sequence[bytes], timeout: float) -> None:
         try:
-            line.settimeout(timeout)
-            channels.send(line, pickle.dumps(request._replace(closed=closed)))
-            channels.send(line, argument)
+            self._lines[index].settimeout(timeout)
+            for message in messages:
+                channels.send(self._lines[index], message)
         except OSError:
-            raise _Lost(index) from None
-        del self._closed[index][: len(closed)]
+            raise Died(index) from None
 
     def _replies(self, size: int, timeout: float) -> list[Any]:
         replies: dict[int, Done | Failed] = {}
         waiting = {line: index for index, line in enumerate(self._lines[:size])}
         pulses: dict[int, Pulse] = {}
-        clock = _Patience(timeout)
+        stalled, then = 0.0, monotonic()
         while waiting:
             for line in channels.readable(list(waiting), PULSE_SECONDS):
                 index = waiting[line]
                 try:
                     message = pickle.loads(channels.receive(line))
                 except OSError:
-                    raise _Lost(index) from None
+                    raise Died(index) from None
                 if not isinstance(message, Pulse):
-                    replies[waiting.pop(line)] = message
-                elif message.position is not None and message == pulses.get(index):
-                    continue
-                else:
-                    pulses[index] = message
-                clock.renew()
-            if clock.has_run_out():
-                raise _Stuck({index: pulses.get(index) for index in waiting.values()})
+                    replies[waiting.pop(line)], stalled = message, 0.0
+                elif message.position is None or message != pulses.get(index):
+                    pulses[index], stalled = message, 0.0
+            # Only the time in which the driver runs counts, so that Ctrl-Z is no time-out.
+            stalled += min((now := monotonic()) - then, 2 * PULSE_SECONDS)
+            then = now
+            if stalled > timeout:
+                raise Stuck({index: pulses.get(index) for index in waiting.values()})
         return [replies[index] for index in range(size)]
 
 
-class _Patience:
-    """Counts only the time in which the driver runs, so that Ctrl-Z or sleep is no time-out."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._left, self._last = seconds, seconds, monotonic()
-
-    def renew(self) -> None:
-        self._left, self._last = self._seconds, monotonic()
-
-    def has_run_out(self) -> bool:
-        last, self._last = self._last, monotonic()
-        self._left -= min(self._last - last, 2 * PULSE_SECONDS)
-        return self._left < 0
+_POOLS: dict[str | None, Pool] = {}
+os.register_at_fork(after_in_child=_POOLS.clear)
 
 
-_pool: Pool | None = None
-_serials = count(1)
-
-
-class RayWorkers:
-    """One program's executors, on the first actors of the pool."""
-
-    def __init__(
-        self, program: Program, actors: int | None, address: str | None, timeout: float
-    ) -> None:
-        global _pool
-        if _pool and not _pool.is_alive:
-            _pool.discard("An actor has died, or Ray was shut down.")
-        ray_cluster.join(address)
-        if not _pool or _pool.loss:
-            _pool = Pool()
-        self.pool, self._timeout = _pool, timeout
-        self.count = min(actors or ray_cluster.cores(), program.devices)
-        self.packing = Packing(program.devices, self.count)
-        self._plan, self._last, self._committed = next(_serials), 0, 0
-        self._forget = weakref.finalize(self, self.pool.forget, self._plan, self.count)
-        with self.pool.lock:
-            self.pool.grow(self.count)
-        self.call("open", [(program, self.packing, index) for index in range(self.count)])
-
-    @property
-    def is_lost(self) -> bool:
-        return self.pool.loss is not None
-
-    @property
-    def is_idle(self) -> bool:
-        return self.pool.is_linked and self.pool.is_alive and self.pool.owner == os.getpid()
-
-    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
-        from shardsim.runtime.shipping import shipped  # it imports Ray, which `join` must do first
-
-        if self.pool.owner != os.getpid():
-            raise RunError("A forked process cannot use its parent's Ray actors. Use 'spawn'.")
-        if self.pool.loss:
-            raise DeviceLostError(f"The devices and their state were lost. {self.pool.loss}")
-        has_code = method in ("open", "load")
-        pickled = [shipped(one) if has_code else pickle.dumps(one, 5) for one in arguments]
-        request = Request(self._plan, method, next(_serials), self._committed, ())
-        self._last = request.serial
-        with self.pool.lock:
-            try:
-                return self.pool.ask(request, pickled, self._timeout)
-            except _Lost as lost:
-                loss = f"The actor of {self._ranks(*lost.args)} has died or cannot be reached."
-            except _Stuck as stuck:
-                loss = self._describe(*stuck.args)
-            self.pool.discard(loss)
-        raise DeviceLostError(loss)
-
-    def commit(self) -> None:
-        """The actors learn of it with the next call."""
-        self._committed = self._last
-
-    def close(self) -> None:
-        self._forget()
-        if self.is_idle:
-            self.call("status", [None] * self.count)
-
-    def _ranks(self, index: int) -> str:
-        first, *others = self.packing.ranks(index)
-        return f"ranks {first} to {others[-1]}" if others else f"rank {first}"
-
-    def _describe(self, pulses: Mapping[int, Pulse | None]) -> str:
-        lines = [f"No device has made progress for {self._timeout:g} s (see runtime.timeout):"]
-        for index, pulse in pulses.items():
-            if pulse is None:
-                doing = "silent"
-            elif pulse.waits_for is None:
-                doing = f"busy at {pulse.place}"
-            else:
-                doing = f"waiting for {self._ranks(pulse.waits_for)} at {pulse.place}"
-            lines.append(f"  {self._ranks(index)}: {doing}")
-        return "\n".join(lines)
+def pool_at(address: str | None) -> Pool:
+    """On the Ray at `address`, else on one that the user has started, else on a private one."""
+    users = None if address else UsersRay.identity()
+    address = address or os.environ.get("RAY_ADDRESS")
+    key = users or address
+    if old := _POOLS.get(key):
+        old.check()
+        if not old.loss:
+            return old
+        try:
+            _POOLS[key] = Pool(old.ray)
+            return _POOLS[key]
+        except RunError:  # not only the actors are gone
+            _POOLS.pop(key).ray.stop()
+    ray = UsersRay() if users else Keeper(address)
+    try:
+        _POOLS[key] = Pool(ray)
+    except BaseException:
+        ray.stop()
+        raise
+    return _POOLS[key]

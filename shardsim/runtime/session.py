@@ -1,22 +1,18 @@
 """A program loaded onto devices, whose state stays there between steps."""
 
-import atexit
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
-from weakref import WeakSet
 
 import numpy as np
 
 from shardsim.dtypes import Array
-from shardsim.errors import RunError
 from shardsim.graph.ir import Spec
 from shardsim.graph.state import State
 from shardsim.layout.layout import Layout, Region
 from shardsim.program.ir import Program
 from shardsim.runtime.executor import Content, Load, Pieces
 from shardsim.runtime.routes import Stage
-from shardsim.runtime.workers import LocalWorkers, Workers
+from shardsim.runtime.workers import Workers
 
 
 class Session:
@@ -34,10 +30,6 @@ class Session:
         self._loaded: dict[State, int] = {}
         self._unsent = constants
         self._needs = [_Needs(program, workers.packing.ranks(w)) for w in range(workers.count)]
-        if not isinstance(workers, LocalWorkers):
-            _REMOTE.add(self)
-            atexit.unregister(_close_remote)
-            atexit.register(_close_remote)  # anew, to run before the handler that ends Ray
 
     @property
     def actors(self) -> int:
@@ -60,7 +52,6 @@ class Session:
 
     def close(self) -> None:
         """Bring home the state that lives only here, unless it is lost, and free the devices."""
-        _REMOTE.discard(self)
         for state in self._indices:
             if state.home is self and not self.workers.is_lost:
                 state.read()
@@ -93,7 +84,7 @@ class _Crop(NamedTuple):
     box: Region
     array: Array
 
-    def __call__(self, region: Region) -> Array:
+    def __call__(self, region: Region, /) -> Array:
         if not region.size:
             return np.empty(region.shape, self.array.dtype)
         return self.array[(*region.within(self.box), ...)]
@@ -145,14 +136,3 @@ def _whole(spec: Spec, parts: Iterable[Pieces]) -> Array:
         for region, shard in pieces:
             whole[region.slices] = shard
     return whole
-
-
-_REMOTE: WeakSet[Session] = WeakSet()
-
-
-def _close_remote() -> None:
-    """The user's own exit handlers may still want the parameters."""
-    for session in list(_REMOTE):
-        with suppress(RunError):
-            if session.workers.is_idle:
-                session.close()

@@ -9,7 +9,7 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ray import cloudpickle
+import cloudpickle
 
 from shardsim.errors import RunError
 from shardsim.graph.op import Op
@@ -30,7 +30,7 @@ def shipped(content: Any) -> bytes:
         return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, undo: ExitStack) -> None:
         super().__init__(file, protocol=5)
         self._undo = undo

@@ -9,6 +9,7 @@ from threadpoolctl import ThreadpoolController
 from shardsim.errors import ArgumentError
 from shardsim.program.ir import Program
 from shardsim.runtime.executor import Executor
+from shardsim.runtime.ray_workers import RayWorkers
 from shardsim.runtime.transport import Packing
 
 TIMEOUT_SECONDS = 60.0
@@ -20,11 +21,6 @@ class Workers(Protocol):
 
     @property
     def is_lost(self) -> bool: ...
-
-    @property
-    def is_idle(self) -> bool:
-        """Whether a call would not have to wait for one that was interrupted."""
-        ...
 
     def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         """Call a method of every executor, each with its own argument. Returns their results."""
@@ -40,7 +36,7 @@ class Workers(Protocol):
 class LocalWorkers:
     """All ranks on one executor, in this process."""
 
-    count, is_lost, is_idle = 1, False, True
+    count, is_lost = 1, False
 
     def __init__(self, program: Program) -> None:
         self.packing = Packing(program.devices)
@@ -73,8 +69,6 @@ def start_workers(
         raise ArgumentError(f"The number of actors is a whole number above 0, not {actors!r}.")
     if timeout is not None and not 1 <= timeout <= 1e6:
         raise ArgumentError(f"The time-out is from 1 to 1,000,000 seconds, not {timeout!r}.")
-    from shardsim.runtime.pool import RayWorkers
-
     return RayWorkers(program, actors, address, timeout or TIMEOUT_SECONDS)
 
 
