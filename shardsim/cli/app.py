@@ -1,6 +1,7 @@
 """The list of commands, and how errors become exit statuses."""
 
 import gc
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -51,6 +52,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in SystemExit: 0 done, 1 the answer is no, 2 bad input, 130 interrupted."""
     # A large graph is many small objects and no garbage; looking for it took a third of the time.
     gc.set_threshold(200_000)
+    if arguments is None:
+        # Modules live as long as the process, and collecting them slows a short command.
+        gc.freeze()
     try:
         app(arguments, prog_name="shardsim")
     except (ShardsimError, MemoryError) as error:

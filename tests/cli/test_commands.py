@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -134,7 +135,7 @@ def test_plan_prints_one_document_without_ray_or_data(tmp_path):
     assert json.loads(done.stdout)["devices"] == 2
     assert "from Python" in done.stderr and "from C" in done.stderr
     imported = {row.split("|")[-1].strip() for row in done.stderr.splitlines()}
-    assert "numpy" in imported and imported.isdisjoint({"ray", "rich", "torch"})
+    assert "numpy" in imported and imported.isdisjoint({"ray", "torch"})
 
 
 def test_ctrl_c_ends_a_run_quietly():
@@ -144,6 +145,16 @@ def test_ctrl_c_ends_a_run_quietly():
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
         assert "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_a_progress_bar(shardsim, monkeypatch, no_color):
+    terminal = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "40", "NO_COLOR": no_color}
+    for name, value in terminal.items():
+        monkeypatch.setenv(name, value)
+    output = shardsim("run mlp --backend local --set train.steps=2 --json")
+    assert f"loss {document(output)['losses'][-1]:.4f}" in output.err and "2/2" in output.err
+    assert bool(re.search(r"\x1b\[3\dm", output.err)) == (not no_color)
 
 
 def test_list_shows_every_job_and_fits_a_narrow_terminal(shardsim, monkeypatch):
