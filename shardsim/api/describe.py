@@ -20,7 +20,7 @@ def as_dict(planned: Planned, tokens: float | None = None) -> dict[str, Any]:
     described: dict[Node, dict[str, Any]] = {}
     ops = []
     for name, node in planned.graph.named_nodes():
-        if node.scope.phase == "forward" and not node.parent:
+        if node.scope.phase == "forward" and not (node.parent or node.scope.is_hidden):
             if node not in described:
                 described[node] = _op(planned, node)
             ops.append({"name": name, **described[node]})

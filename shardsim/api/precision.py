@@ -41,10 +41,13 @@ class MixedPrecision:
         if copies is None or not state or not state.is_trained or value.dtype != dtypes.float32:
             return value
         if value not in copies:
-            with scope(recompute=None, micro_batch=None):
+            with scope(path=state.name, is_hidden=True, recompute=None, micro_batch=None):
                 copies[value] = value.astype(self.narrow)
         return copies[value]
 
 
 def _cast(values: tuple[Value, ...], source: DType, target: DType) -> tuple[Value, ...]:
-    return tuple(x.astype(target) if x.dtype == source else x for x in values)
+    if all(x.dtype != source for x in values):
+        return values
+    with scope(is_hidden=True):
+        return tuple(x.astype(target) if x.dtype == source else x for x in values)

@@ -33,7 +33,8 @@ def differentiate(
     tape = trace.current() or trace.Trace(eager=True)
     with trace.tracing(tape):
         # Values of their own, so that other uses of the same tensor do not count.
-        own = {i: map_tensors(lambda x: Tensor(Identity()(x)), arguments[i]) for i in positions}
+        with trace.scope(is_hidden=True):
+            own = {i: map_tensors(lambda x: Tensor(Identity()(x)), arguments[i]) for i in positions}
         inputs = tuple(own[i] for i in positions)
         wrt = [trace.as_value(x) for x in (*tensors_in(inputs), *weights)]
         start, tape.working_copies = len(tape.nodes), {}

@@ -36,6 +36,9 @@ from shardsim.program.ir import (
 from shardsim.program.order import waves
 
 
+_NOBODY = Label("", "", "update")
+
+
 class _Place(NamedTuple):
     time: Literal["before", "forward", "backward", "weights", "after"]
     chunk: int  # outside the loop, the stage
@@ -108,7 +111,9 @@ class _Assembler:
 
     def _put(self, instruction: Instruction, place: _Place) -> None:
         stage = self._stage(place)
-        inputs = tuple([self._on(stage, buffer) for buffer in instruction.inputs])
+        inputs = tuple(
+            [self._on(stage, buffer, instruction.label) for buffer in instruction.inputs]
+        )
         is_same = inputs == instruction.inputs
         self.sections[place].append(instruction if is_same else replace(instruction, inputs=inputs))
         for buffer in instruction.outputs:
@@ -124,7 +129,8 @@ class _Assembler:
         terms = []
         for stage, own in by_stage.items():
             if stage != place.chunk and len(own) > 1 and len({x.layout for x in own}) == 1:
-                part = replace(total, inputs=tuple(own), outputs=(replace(own[0], value=0),))
+                result = replace(own[0], name=total.label.name, value=0)
+                part = replace(total, inputs=tuple(own), outputs=(result,))
                 self._put(part, self._place(part))
                 own = list(part.outputs)
             terms += own
@@ -185,7 +191,7 @@ class _Assembler:
     def _chunk_of(self, buffer: Buffer) -> int:
         return self.made_at[buffer].chunk if buffer in self.made_at else 0
 
-    def _on(self, stage: int, buffer: Buffer) -> Buffer:
+    def _on(self, stage: int, buffer: Buffer, user: Label = _NOBODY) -> Buffer:
         """The buffer, or its copy on this stage. State rests on the stage that first reads it."""
         if buffer not in self.made_at and self.lowered.inputs[buffer] in self.state:
             self.made_at[buffer] = _Place("before", stage, 0)
@@ -199,7 +205,7 @@ class _Assembler:
                 self.inputs.append(Input(self.sources[value], stage, copy, self._fed(value, copy)))
             else:
                 place = self._ready_at(buffer)
-                label = self.labels.get(buffer, Label("", "", "forward"))._replace(name=buffer.name)
+                label = self.labels.get(buffer, user)._replace(name=buffer.name)
                 self.sections[place].append(Send((buffer,), (copy,), label, stage))
         return self.copies[buffer, stage]
 

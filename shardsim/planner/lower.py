@@ -229,7 +229,8 @@ class _Line:
         if versions.options.zero_stage in (1, 2) and not node.parent:
             for x, own in zip(node.inputs, body.inputs, strict=True):
                 if self.roles[x] == "weight" and x in versions.held:  # once, for all micro-batches
-                    cause = Cause(label, "the weight is stored scattered")
+                    named = label._replace(name=versions.held[x][0].name)
+                    cause = Cause(named, "the weight is stored scattered")
                     versions.get(x, self.assignment.wanted[own].stored, cause)
         given = [versions.of(x) if x in versions.held else [] for x in node.inputs]
         key = (body, *(tuple([(b.layout, b.dtype) for b in own]) for own in given))

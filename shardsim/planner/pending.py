@@ -50,6 +50,8 @@ def _is_safe(node: Node, terms: Sequence[Value]) -> bool:
     """Parts may overflow, wrap around or saturate where their sum would not."""
     dtype = node.outputs[0].dtype
     keeps_type = all(x.dtype == dtype for x in terms)
+    if dtype in NARROW and node.scope.phase == "backward" and len(node.inputs) == 1:
+        return True  # a narrow weight's gradient is narrow on each device, as in real stacks
     if dtype in NARROW:
         return keeps_type and len(terms) == len(node.inputs)
     return keeps_type or all(is_float(x.dtype) and x.dtype.itemsize < dtype.itemsize for x in terms)
@@ -74,7 +76,8 @@ def summed(
     def added(terms: list[Buffer]) -> Buffer:
         if len(terms) == 1:
             return terms[0]
-        total = replace(terms[0], dtype=promote(*(term.dtype for term in terms)), value=0)
+        dtype = promote(*(term.dtype for term in terms))
+        total = replace(terms[0], dtype=dtype, value=0)
         if terms[0] in versions.causes:
             versions.causes[total] = versions.causes[terms[0]]
         versions.instructions.append(Compute(tuple(terms), (total,), cause.label, node.op))
