@@ -146,13 +146,17 @@ def _cuts(strategy: list[list[int]]) -> str:
     return " ".join(f"({','.join(map(str, cuts))})" for cuts in strategy)
 
 
+def folded_name(names: Iterable[str]) -> str:
+    return ", ".join(name for name, _, _ in _folded((name, (), 0) for name in names))
+
+
 def _folded(
     rows: Iterable[tuple[str, tuple[str, ...], int]],
 ) -> Iterator[tuple[str, tuple[str, ...], int]]:
     """Rows that differ only in a block's number become one, as `layers.[0-95].fc`, and add up."""
     groups: dict[tuple[Any, ...], list[tuple[int, int]]] = {}
     for name, rest, amount in rows:
-        match = re.fullmatch(r"(.*?(?:^|\.))(\d+)(\..*)", name)
+        match = re.fullmatch(r"(.*?(?:^|\.))(\d+)(\..*|)", name)
         head, number, tail = match.groups() if match else (name, "-1", "")
         groups.setdefault((head, tail, rest), []).append((int(number), amount))
     for (head, tail, rest), members in groups.items():

@@ -1,6 +1,6 @@
 """From live bytes to what a stack's allocator reserves."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from shardsim.cost.software import Software
 from shardsim.dtypes import Array
 from shardsim.layout.moves import REDUCING
 from shardsim.program.ir import Transfer
+
+_MOMENTS = 200  # on a stage's curve, besides the ends of tasks
+_INSTANT = 1e-12  # seconds, so that free instructions too have a place in time
 
 
 class Peak(NamedTuple):
@@ -41,8 +44,8 @@ class Peak(NamedTuple):
         return sum(self.by_kind(software).values())
 
 
-def peaks(stage: StageMemory, costs: Costs) -> list[Peak]:
-    """The fullest moment of the passes, and that of the update. The profile decides between them."""
+def _additions(stage: StageMemory, costs: Costs) -> tuple[Array, int, int, Array]:
+    """The least bytes by role, a Peak's `largest` and `reduced`, and where the update is."""
     reduced = sum(
         one.inputs[0].layout.shard_size * transfer_itemsize(one, costs)
         for one in stage.line
@@ -53,9 +56,14 @@ def peaks(stage: StageMemory, costs: Costs) -> list[Peak]:
     made = (y for one in stage.line for y in one.outputs if y.role == "activation")
     largest = max((buffer.shard_bytes for buffer in made), default=0)
     floor = pinned(stage, reduced) if costs.software.persistent_buffers else np.zeros(len(ROLES))
-    moving = floor == 0
     is_update = np.array([one.label.phase == "update" for one in stage.line], bool)
+    return floor, largest, reduced, is_update
 
+
+def peaks(stage: StageMemory, costs: Costs) -> list[Peak]:
+    """The fullest moment of the passes, and that of the update. The profile picks between them."""
+    floor, largest, reduced, is_update = _additions(stage, costs)
+    moving = floor == 0
     found = [Peak(0, 0, *np.maximum(stage.before[0], floor).tolist())]
     for wanted, extra in ((~is_update, {"largest": largest}), (is_update, {"reduced": reduced})):
         moments = []
@@ -69,6 +77,30 @@ def peaks(stage: StageMemory, costs: Costs) -> list[Peak]:
             task, position, held = max(moments, key=lambda moment: moment[2].sum())
             found.append(Peak(task, position, *held.tolist(), **extra))
     return found
+
+
+def curve(stage: StageMemory, costs: Costs, spans: Array) -> tuple[Array, dict[str, Array]]:
+    """Times, and the bytes of each kind then. `spans` has each task's start and seconds.
+
+    Each task gives its two ends and its fullest moments, the more of them the fewer the tasks.
+    """
+    floor, largest, reduced, is_update = _additions(stage, costs)
+    seconds = np.array([costs.seconds(one) for one in stage.line]) + _INSTANT
+    samples = [np.array([[-1, 0, *stage.before[0], 0, 0]])]  # task, time, and a Peak's bytes
+    for first, rises, tasks in stage.runs:
+        own, before = slice(first, first + len(rises)), stage.before[tasks]
+        stretch = np.arange(len(rises)) * max(1, _MOMENTS // len(stage.tasks)) // len(rises)
+        stretch, levels = 2 * stretch + is_update[own], rises @ (floor == 0)
+        fullest = [np.where(stretch == i, levels, -np.inf).argmax() for i in np.unique(stretch)]
+        shares = (seconds[own].cumsum() - seconds[own] / 2) / seconds[own].sum()
+        moments = [(0, 0.0, before), *((i, shares[i], before + rises[i]) for i in fullest)]
+        for i, share, held in [*moments, (len(rises) - 1, 1.0, stage.before[tasks + 1])]:
+            added = np.tile((0, reduced) if is_update[first + i] else (largest, 0), (len(tasks), 1))
+            samples.append(np.column_stack([tasks, spans[tasks] @ (1, share), held, added]))
+    table = np.vstack(samples)
+    table[:, 2:-2] = np.maximum(table[:, 2:-2], floor)
+    _, times, *columns = table[np.lexsort((table[:, 1], table[:, 0]))].T
+    return times, cast(dict[str, Array], Peak(0, 0, *columns).by_kind(costs.software))
 
 
 def pinned(stage: StageMemory, reduced: float) -> Array:

@@ -1,6 +1,5 @@
 """The time and memory of a whole step. Every figure is worked out when it is first asked for."""
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsim.cost.liveness import StageMemory, stage_memories
-from shardsim.cost.memory import Peak, peaks
+from shardsim.cost.memory import Peak, curve, peaks
 from shardsim.cost.model import Costs
 from shardsim.cost.outline import Outline, crosses_nodes, outline
 from shardsim.cost.timing import Timing, play
+from shardsim.dtypes import Array
 from shardsim.graph.ir import Spec
 from shardsim.program.ir import Compute, Program, Send, Task, Transfer
-from shardsim.program.traffic import collectives
+from shardsim.program.traffic import Collective, collectives
 
 _LISTED_TENSORS = 8
 
@@ -114,36 +114,27 @@ class Estimate:
         moment = label.phase, label.name, memory.tasks[peak.task].micro_batch
         return StagePeak(stage, self.stage_peak_bytes[stage], kinds, *moment, largest)
 
-    def live_bytes(self, stage: int) -> list[tuple[float, int]]:
-        """(seconds, bytes of the program's own buffers) around each task, and at its fullest.
-
-        Within a task, instructions are taken to be evenly spaced.
-        """
-        memory, events = self._memories[stage], self.timeline[stage]
-        before = memory.before.sum(1).astype(int).tolist()
-        samples = [(0, 0.0, before[0])]
-        for _, rises, tasks in memory.runs:
-            totals = rises.sum(1)
-            at, rise = (int(totals.argmax()) + 0.5) / len(totals), int(totals.max())
-            for i in tasks.tolist():
-                start, seconds = events[i].start, events[i].seconds
-                levels = (0, before[i]), (at, before[i] + rise), (1, before[i + 1])
-                samples += [(i, start + share * seconds, level) for share, level in levels]
-        return [(time, level) for _, time, level in sorted(samples, key=lambda s: s[0])]
+    def memory_curve(self, stage: int) -> tuple[Array, dict[str, Array]]:
+        """Times in the step, and a device's bytes of each kind then."""
+        spans = np.array([(event.start, event.seconds) for event in self.timeline[stage]])
+        return curve(self._memories[stage], self.costs, spans)
 
     @cached_property
     def traffic(self) -> dict[str, int]:
         """Bytes that all devices receive in a step, by the slowest class of link of their group."""
-        program, found = self.program, Counter({"intra_node": 0, "inter_node": 0})
-        for entry in collectives(program):
-            one = entry.instruction
-            if isinstance(one, Send):
-                is_far = crosses_nodes(program, self.costs, entry.stage, one.to)
-            else:
-                assert isinstance(one, Transfer)
-                is_far = self.costs.spans_nodes(one.move.group, program.devices)
-            found["inter_node" if is_far else "intra_node"] += entry.bytes
-        return dict(found)
+        found = {"intra_node": 0, "inter_node": 0}
+        for entry in collectives(self.program):
+            found[self.link_of(entry)] += entry.bytes
+        return found
+
+    def link_of(self, entry: Collective) -> str:
+        one = entry.instruction
+        if isinstance(one, Send):
+            is_far = crosses_nodes(self.program, self.costs, entry.stage, one.to)
+        else:
+            assert isinstance(one, Transfer)
+            is_far = self.costs.spans_nodes(one.move.group, self.program.devices)
+        return "inter_node" if is_far else "intra_node"
 
     @cached_property
     def model_flops(self) -> float:

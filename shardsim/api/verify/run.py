@@ -49,7 +49,7 @@ def verify_plan(made: Plan, inputs: Sequence[Any], backend: str = "local") -> Re
     if backend not in ("local", "ray"):
         raise ArgumentError(f"The backend is 'ray' or 'local', not {backend!r}.")
     planned = made._planned
-    findings, compared = [*waste(planned), *departures(planned)], 0
+    findings, compared = _read(planned), 0
     skipped = _too_large(planned)
     if not skipped and any(isinstance(x, Spec) for x in inputs):
         skipped = "Its inputs are shapes without values."
@@ -63,6 +63,15 @@ def verify_plan(made: Plan, inputs: Sequence[Any], backend: str = "local") -> Re
     if skipped:
         findings.append(Finding("not-compared", "info", f"{skipped} Only the static checks apply."))
     return Report(planned.options.devices, _merged(findings), compared, skipped)
+
+
+def static_findings(planned: Planned) -> list[Finding]:
+    """What can be said without running anything."""
+    return _merged(_read(planned))
+
+
+def _read(planned: Planned) -> list[Finding]:
+    return [*waste(planned), *departures(planned)]
 
 
 class _Check:
