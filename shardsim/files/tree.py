@@ -162,10 +162,11 @@ def _scalar(text: str) -> Any:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, reader: _Reader) -> FileError:
-    line = error.problem_mark.line if error.problem_mark else 0
+    line, start = (getattr(mark, "line", None) for mark in (error.problem_mark, error.context_mark))
+    line = line or 0
     cause = f"{error.problem} {error.context or ''}".strip()
-    if (start := error.context_mark) is not None and start.line != line:
-        cause += f" that starts on line {start.line + 1}"
+    if start is not None and start != line:
+        cause += f" that starts on line {start + 1}"
     row = "".join(text.split("\n")[line : line + 1])
     if "\t" in row[: len(row) - len(row.lstrip())]:
         cause = "the line is indented with a tab; use spaces"

@@ -51,7 +51,8 @@ def accuracy(workload: Workload, backend: str) -> float | None:
     if not len(labels):
         return None
     # The job's strategies speak of a training step's ops, so scoring simply cuts the batch.
-    options = workload.job.plan_options() | {"mode": "semi_auto", "strategy": None, "parallel": {}}
+    options = workload.job.plan_options()
+    options.update(mode="semi_auto", strategy=None, parallel=None)
     spec, predicted = workload.specs[0], []
     try:
         with plan(workload.net.set_train(False), spec, **options) as scoring:
