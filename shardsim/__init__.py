@@ -39,6 +39,7 @@ from shardsim.layout.grid import Grid as Layout
 from shardsim.ops.grad import grad, value_and_grad
 from shardsim.ops.pinning import shard
 from shardsim.train import DynamicLossScaleManager, FixedLossScaleManager, Model, amp
+from shardsim.train.checkpoint import load_checkpoint, load_param_into_net, save_checkpoint
 
 __all__ = [
     "GRAPH_MODE",
@@ -73,10 +74,13 @@ __all__ = [
     "int32",
     "int64",
     "jit",
+    "load_checkpoint",
+    "load_param_into_net",
     "nn",
     "ops",
     "plan",
     "reset_auto_parallel_context",
+    "save_checkpoint",
     "set_auto_parallel_context",
     "set_context",
     "set_seed",

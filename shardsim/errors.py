@@ -37,6 +37,10 @@ class FileError(ShardsimError, ValueError):
     """A file cannot be read or written, or holds something that cannot be used."""
 
 
+class MismatchError(ShardsimError, RuntimeError):
+    """A checkpoint does not fit the net that it is loaded into."""
+
+
 class LimitError(ShardsimError, ValueError):
     """A stated limit, or the host's memory, would be exceeded."""
 
