@@ -2,5 +2,6 @@
 
 from shardsim.models.lenet import LeNet
 from shardsim.models.mlp import MLP
+from shardsim.models.transformer import Transformer
 
-__all__ = ["MLP", "LeNet"]
+__all__ = ["MLP", "LeNet", "Transformer"]
