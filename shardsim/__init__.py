@@ -1,6 +1,6 @@
 """Plan, check and run sharded training without a cluster."""
 
-from shardsim import communication, context, nn, ops, primitives, train  # noqa: F401
+from shardsim import communication, context, dataset, mint, nn, ops, primitives, train  # noqa: F401
 from shardsim.api.implicit import jit
 from shardsim.api.plan import Plan, plan
 from shardsim.api.verify import verify
@@ -48,8 +48,8 @@ __all__ = [
     "FixedLossScaleManager",
     "Layout",
     "Model",
-    "ParallelMode",
     "Op",
+    "ParallelMode",
     "Parameter",
     "ParameterTuple",
     "Plan",
@@ -62,6 +62,7 @@ __all__ = [
     "bool_",
     "communication",
     "context",
+    "dataset",
     "float16",
     "float32",
     "float64",
@@ -76,6 +77,7 @@ __all__ = [
     "jit",
     "load_checkpoint",
     "load_param_into_net",
+    "mint",
     "nn",
     "ops",
     "plan",

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from shardsim import context
 from shardsim.api.layouts import readers, slice_layouts
@@ -19,7 +19,6 @@ from shardsim.planner.strategy import as_tuples
 
 
 class StrategyCheckpoint(Document):
-    format: Literal[1]
     strategies: dict[str, list[list[int]]]  # by `<op>_<parameter>`
     layouts: dict[str, list[Any]]  # as in `Cell.parameter_layout_dict`
 

@@ -61,6 +61,10 @@ def read_tokens(path: Path) -> Array:
     return np.frombuffer(decode(_contents(path), path).encode(), np.uint8)
 
 
+def read_idx(path: Path) -> Array:
+    return _idx_array(_contents(path), path)
+
+
 def _contents(path: Path) -> bytes:
     with accessing(path), open(path, "rb") as file:
         try:

@@ -1,0 +1,73 @@
+"""Wrappers that MindSpore needs around a network."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardsim import nn
+from shardsim.common.settings import one_of
+from shardsim.common.tree import map_tensors
+from shardsim.compat.names.toplevel import no_init_parameters
+from shardsim.compat.virtual import _VirtualDataset
+
+__all__ = [
+    "GradAccumulation", "GradAccumulationCell", "MicroBatchInterleaved", "Pipeline", "PipelineCell",
+    "PipelineGradReducer", "VirtualDatasetCellTriple", "_Loss", "_VirtualDatasetCell",
+    "no_init_parameters",
+]  # fmt: skip
+
+_Loss = nn.LossBase
+
+
+class _VirtualDatasetCell(nn.Cell):
+    def __init__(self, backbone: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self._backbone, self._virtual_dataset = backbone, _VirtualDataset()
+
+    def construct(self, *inputs: Any) -> Any:
+        pinned = self._virtual_dataset(*inputs)
+        return self._backbone(*(pinned if len(inputs) != 1 else [pinned]))
+
+
+class PipelineCell(nn.PipelineCell):
+    """`stage_config` gives cells their stages, by their paths in `network`."""
+
+    def __init__(
+        self, network: nn.Cell, micro_size: int, stage_config: Mapping[str, int] | None = None
+    ) -> None:
+        super().__init__(network, micro_size)
+        cells = dict(network.cells_and_names())
+        for path, stage in (stage_config or {}).items():
+            cells[one_of("a key of stage_config", path, cells)].pipeline_stage = stage
+
+
+class MicroBatchInterleaved(nn.Cell):
+    """The sum of `network` over `interleave_num` parts of the batch."""
+
+    def __init__(self, network: nn.Cell, interleave_num: int = 2) -> None:
+        super().__init__(auto_prefix=False)
+        self.network, self.interleave_num = network, interleave_num
+
+    def construct(self, *inputs: Any) -> Any:
+        def part(i: int) -> Any:
+            return map_tensors(lambda x: x.chunk(self.interleave_num)[i], inputs)
+
+        results = [self.network(*part(i)) for i in range(self.interleave_num)]
+        return sum(results[1:], results[0])
+
+
+class PipelineGradReducer(nn.Cell):
+    """A plan's gradients are those of all micro-batches already."""
+
+    def __init__(self, parameters: Any, scale_sense: float = 1.0, opt_shard: Any = None) -> None:
+        super().__init__(auto_prefix=False)
+        self.scale_sense = scale_sense
+
+    def construct(self, grads: Any) -> Any:
+        return (
+            grads if self.scale_sense == 1 else map_tensors(lambda x: x / self.scale_sense, grads)
+        )
+
+
+VirtualDatasetCellTriple = _VirtualDatasetCell
+Pipeline = PipelineCell
+GradAccumulation = GradAccumulationCell = nn.PipelineCell

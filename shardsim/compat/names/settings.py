@@ -1,0 +1,129 @@
+"""The settings of MindSpore's own search and cost model, and its object view of the context."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shardsim import context
+from shardsim.context import Key, between, check_keys, choice, key_named
+
+__all__ = [
+    "_get_algo_single_loop", "_get_device_num", "_get_full_batch", "_get_global_rank",
+    "_get_gradients_mean", "_get_parallel_mode", "_get_pipeline_stages",
+    "_is_sharding_propagation", "_set_algo_single_loop", "_set_multi_subgraphs",
+    "auto_parallel_context", "get_algo_parameters", "get_cost_model_context",
+    "reset_algo_parameters", "reset_cost_model_context", "set_algo_parameters",
+    "set_cost_model_context",
+]  # fmt: skip
+
+
+class Settings(dict[str, Any]):
+    def __init__(self, **keys: Key) -> None:
+        self.known = keys
+        self.reset()
+
+    def set(self, **settings: Any) -> None:
+        check_keys(settings, self.known)
+        self.update(settings)
+
+    def read(self, attr_key: str) -> Any:
+        key_named(attr_key, self.known)
+        return self[attr_key]
+
+    def reset(self) -> None:
+        self.update({name: key.default for name, key in self.known.items()})
+
+
+def _numbers(prefix: str, **defaults: float) -> dict[str, Key]:
+    return {prefix + name: Key(default, types=(int,)) for name, default in defaults.items()}
+
+
+# Of all these only `fully_use_devices` takes effect, under the rules.
+algorithm = Settings(
+    fully_use_devices=Key(True),
+    elementwise_op_strategy_follow=Key(False),
+    tensor_slice_align_enable=Key(False),
+    tensor_slice_align_size=between(16, 1, 1024),
+    enable_algo_approxi=Key(False),
+    algo_approxi_epsilon=Key(0.1),
+)
+cost_model = Settings(
+    device_memory_capacity=Key(16.0 * 2**30, types=(int,)),
+    run_phase=choice(0, 1),
+    multi_subgraphs=Key(False),
+    algo_single_loop=Key(False),
+    **_numbers("costmodel_", alpha=1.0, beta=400.0, gamma=0.001),
+    **_numbers("costmodel_communi_", threshold=2048.0, const=3072.0, bias=1024.0),
+    **_numbers(
+        "costmodel_allreduce_fusion_",
+        algorithm=0,
+        times=0,
+        tail_percent=0.1,
+        tail_time=0.1,
+        allreduce_inherent_time=0.1,
+        allreduce_bandwidth=0.1,
+        computation_time_parameter=0.1,
+    ),
+)
+set_algo_parameters, set_cost_model_context = algorithm.set, cost_model.set
+get_algo_parameters, get_cost_model_context = algorithm.read, cost_model.read
+reset_algo_parameters, reset_cost_model_context = algorithm.reset, cost_model.reset
+
+_get_algo_single_loop = partial(cost_model.read, "algo_single_loop")
+_get_device_num = partial(context.get_auto_parallel_context, "device_num")
+_get_full_batch = partial(context.get_auto_parallel_context, "full_batch")
+_get_global_rank = partial(context.get_auto_parallel_context, "global_rank")
+_get_gradients_mean = partial(context.get_auto_parallel_context, "gradients_mean")
+_get_parallel_mode = partial(context.get_auto_parallel_context, "parallel_mode")
+_get_pipeline_stages = partial(context.get_auto_parallel_context, "pipeline_stages")
+
+
+def _set_algo_single_loop(single_loop: bool = True) -> None:
+    cost_model.set(algo_single_loop=single_loop)
+
+
+def _set_multi_subgraphs(multi_subgraph: bool = True) -> None:
+    cost_model.set(multi_subgraphs=multi_subgraph)
+
+
+def _is_sharding_propagation() -> bool:
+    return context.parallel.search_mode == "sharding_propagation"
+
+
+class _AutoParallelContext:
+    """Each key has `set_<key>`, `get_<key>` and `get_<key>_is_set`."""
+
+    _enable_all_reduce_fusion = False
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        verb, _, key = name.partition("_")
+        if verb == "set" and key in context.PARALLEL_KEYS:
+            return lambda value: context.set_auto_parallel_context(**{key: value})
+        if verb == "get" and key in context.PARALLEL_KEYS:
+            return partial(context.get_auto_parallel_context, key)
+        if verb == "get" and key.removesuffix("_is_set") in context.PARALLEL_KEYS:
+            return lambda: key.removesuffix("_is_set") in context.parallel.given
+        raise AttributeError(f"shardsim's auto_parallel_context() has no {name}.")
+
+    def set_enable_all_reduce_fusion(self, enable_all_reduce_fusion: bool) -> None:
+        Key(False).check("enable_all_reduce_fusion", enable_all_reduce_fusion)
+        self._enable_all_reduce_fusion = enable_all_reduce_fusion
+
+    def get_enable_all_reduce_fusion(self) -> bool:
+        return self._enable_all_reduce_fusion
+
+    def set_all_reduce_fusion_split_indices(self, indices: list[int]) -> None:
+        context.set_auto_parallel_context(all_reduce_fusion_config=indices)
+
+    def get_all_reduce_fusion_split_indices(self) -> list[int]:
+        return context.get_auto_parallel_context("all_reduce_fusion_config")
+
+    def reset(self) -> None:
+        context.reset_auto_parallel_context()
+
+
+_SINGLETON = _AutoParallelContext()
+
+
+def auto_parallel_context() -> _AutoParallelContext:
+    return _SINGLETON

@@ -1,0 +1,107 @@
+"""`Model` as MindSpore has it, and feeding a network from a queue."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shardsim import context, nn, ops, train
+from shardsim.api import implicit
+from shardsim.api.layouts import readers
+from shardsim.compat.dialect import is_strict
+from shardsim.compat.rules.refusal import Refusal
+
+__all__ = ["DatasetHelper", "Model", "connect_network_with_dataset"]
+
+
+class Model(train.Model):
+    def train(self, *arguments: Any, **keywords: Any) -> None:
+        super().train(*arguments, **keywords)
+        if is_strict() and context.parallel.pipeline_stages > 1:
+            _list_own_stage(self._train_network)
+
+    def build(self, train_dataset: Any = None, valid_dataset: Any = None, **options: Any) -> None:
+        """Plan for each data set's first batch. Nothing runs."""
+        for dataset, network in (
+            (train_dataset, self._train_network),
+            (valid_dataset, self._eval_network),
+        ):
+            if dataset is not None and network is not None:
+                batch = next(iter(dataset.create_tuple_iterator(num_epochs=1)))
+                network.set_train(dataset is train_dataset).compile(*implicit.whole_batch(batch))
+
+    def predict(self, *predict_data: Any) -> Any:
+        if context.parallel.is_planned:
+            _check_prediction()
+        return super().predict(*predict_data)
+
+    def infer_predict_layout(self, *predict_data: Any) -> dict[str, Any]:
+        _check_prediction()
+        return super().infer_predict_layout(*predict_data)
+
+
+def _check_prediction() -> None:
+    settings = context.parallel
+    is_allowed = settings.is_planned and settings.full_batch
+    if is_strict() and (settings.enable_parallel_optimizer or not is_allowed):
+        raise Refusal(
+            "a sharded prediction needs a planned mode, full_batch, and no parallel optimizer"
+        )
+
+
+def _list_own_stage(network: nn.Cell) -> None:
+    """Once compiled, a rank's network in MindSpore lacks the parameters of other stages."""
+    if (latest := implicit.plans_of(network).latest) is None:
+        return
+    graph, options = latest.plan._planned.graph, latest.plan._planned.options
+    own = (None, options.reporter // options.stage_devices)
+    uses = [(x, node.scope.stage) for x, node, _ in readers(graph) if node.scope.phase == "forward"]
+    foreign = {x for x, _ in uses} - {x for x, stage in uses if stage in own}
+
+    def parameters_and_names(*arguments: Any, **keywords: Any) -> Iterator[Any]:
+        listed = nn.Cell.parameters_and_names(network, *arguments, **keywords)
+        return ((name, p) for name, p in listed if graph.reads.get(p._state) not in foreign)
+
+    network.add_flags(parameters_and_names=parameters_and_names)
+
+
+class DatasetHelper:
+    """The batches of an epoch. In sink mode they go to a queue, and each step is given nothing."""
+
+    def __init__(
+        self, dataset: Any, dataset_sink_mode: bool = True, sink_size: int = -1, epoch_num: int = 1
+    ) -> None:
+        self.dataset, self._steps = (
+            dataset,
+            dataset.get_dataset_size() if sink_size < 0 else sink_size,
+        )
+        self.queue = dataset.device_que() if dataset_sink_mode else None
+        if self.queue:
+            self.queue.send()
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.queue:
+            return iter([()] * self._steps)
+        return iter(self.dataset.create_tuple_iterator(num_epochs=1))
+
+    def sink_size(self) -> int:
+        return self._steps
+
+    def types_shapes(self) -> tuple[Any, Any]:
+        """The types of the columns, and their global shapes."""
+        batch = implicit.whole_batch(next(iter(self.dataset.create_tuple_iterator(num_epochs=1))))
+        return [x.dtype for x in batch], [x.shape for x in batch]
+
+
+class _Fed(nn.Cell):
+    def __init__(self, network: nn.Cell, get_next: ops.GetNext) -> None:
+        super().__init__(auto_prefix=False, flags=network.get_flags())
+        self.network, self.get_next = network, get_next
+
+    def construct(self) -> Any:
+        return self.network(*self.get_next())
+
+
+def connect_network_with_dataset(network: nn.Cell, dataset_helper: DatasetHelper) -> nn.Cell:
+    if dataset_helper.queue is None:
+        return network
+    types, shapes = dataset_helper.types_shapes()
+    return _Fed(network, ops.GetNext(types, shapes, len(types), dataset_helper.queue.queue_name))

@@ -1,0 +1,198 @@
+"""The rules that hold for every op, and those between ops."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+from shardsim import context
+from shardsim.api.layouts import readers
+from shardsim.compat.names.lazy import Initial
+from shardsim.compat.names.settings import algorithm
+from shardsim.compat.rules.operators import (
+    FREE,
+    LIMITS,
+    UNPLANNED,
+    Use,
+    described_shapes,
+    name_of,
+)
+from shardsim.compat.rules.refusal import Refusal
+from shardsim.compat.translate import translate
+from shardsim.graph.ir import Graph, Node, Value
+from shardsim.layout import axes as ax
+from shardsim.layout.grid import Placement
+from shardsim.planner.assign import is_forward
+from shardsim.planner.options import Options
+from shardsim.planner.sharding import Sharding, layouts
+from shardsim.planner.strategy import Tuples, as_tuples, batch_parallel, from_strategy, on_grid
+from shardsim.primitives.communication import Collective
+
+
+def check_context() -> None:
+    settings = context.parallel
+    if settings.full_batch and not settings.is_planned:
+        raise Refusal(f"full_batch needs a planned mode, not {settings.parallel_mode}")
+    if settings.is_planned and context.get_context("device_target") == "CPU":
+        raise Refusal("it plans only for the targets Ascend and GPU")
+
+
+def review(graph: Graph, options: Options) -> None:
+    """Raise what MindSpore would; else leave the strategies as the planner takes them."""
+    _check_initializers(graph)
+    if options.mode not in ("semi_auto", "auto"):
+        return
+    _check_devices(options)
+    planned = _planned_nodes(graph)
+    for node in planned:
+        _check_node(node, options)
+    translate(graph, options)
+    shardings = {node: own for node in planned if (own := _sharding(node, options))}
+    if options.mode == "auto" and algorithm["fully_use_devices"]:
+        _check_full_use(shardings, options.stage_devices)
+    _check_shared_inputs(graph, shardings, options)
+
+
+def _check_initializers(graph: Graph) -> None:
+    for state in graph.reads:
+        if (
+            isinstance(state.content, Initial)
+            and state.content.is_planned != context.parallel.is_planned
+        ):
+            raise Refusal(f"the parallel mode must be set before the initializer of {state.name}")
+
+
+def _check_devices(options: Options) -> None:
+    if not _is_power_of_two(options.devices):
+        raise Refusal(f"the number of devices must be a power of two, not {options.devices}")
+    if options.reporter >= options.devices:
+        raise Refusal(f"there is no rank {options.reporter} among {options.devices} devices")
+    if options.stages > 1 and options.mode == "auto":
+        raise Refusal("a pipeline needs semi_auto_parallel")
+
+
+def _planned_nodes(graph: Graph) -> list[Node]:
+    """Of a training step, MindSpore plans only the net that is differentiated."""
+    nodes = list(graph.distinct_nodes())
+    forward = list(filter(is_forward, nodes))
+    differentiated = {node.root for node in nodes if node.scope.phase == "backward" and node.parent}
+    needed: set[Value] = set()
+    planned = []
+    for node in reversed(forward):
+        is_outside = differentiated and node not in differentiated
+        if node.strategy or not is_outside or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            planned.append(node)
+    return [node for node in reversed(planned) if name_of(node) not in UNPLANNED]
+
+
+def _check_node(node: Node, options: Options) -> None:
+    name, devices = name_of(node), options.stage_devices
+    if isinstance(node.op, Collective):
+        raise Refusal("a planned net may hold no explicit collective", str(node))
+    if strategy := options.strategy_of(node):
+        has_layout = any(isinstance(entry, Placement) for entry in strategy.inputs)
+        if strategy.outputs or (has_layout and not strategy.is_hint):
+            raise Refusal("out_strategy and Layout came with later versions", str(node))
+        cuts = (
+            as_tuples(node, from_strategy(node, strategy, options, node.name))
+            if has_layout
+            else strategy.inputs
+        )
+        place = f"{node}.shard({cuts})"
+    elif not _is_written_out(node) or name in ("Reshape", "Flatten", "Cast"):
+        return
+    elif options.mode == "auto":
+        if name in FREE or name in LIMITS or node.owner is None:
+            return
+        raise Refusal(f"its search knows no {name}", str(node))
+    else:
+        cuts = _default(node, devices)
+        place = f"{node} has no strategy, so it gets {cuts}"
+    use = Use(node, cuts, devices)
+    limits = LIMITS.get(name, _no_limits if name in FREE else _batch_only)
+    if cause := next(_misfits(use), None) or next(limits(use), None):
+        raise Refusal(cause, place)
+
+
+def _is_written_out(node: Node) -> bool:
+    """Whether MindSpore has this very node. Inside its layers, it computes in other steps."""
+    in_layer = type(node.scope.owner).__module__.startswith("shardsim.nn.")
+    return bool(node.inputs) and (node.owner is not None or not in_layer)
+
+
+def _default(node: Node, devices: int) -> Tuples:
+    factors, shapes = node.factors, described_shapes(node)
+    ways = [devices if f == factors.batch else 1 for f in range(len(factors.sizes))]
+    cuts = as_tuples(node, on_grid(node, ways, devices))[: len(shapes)]
+    is_broadcast = len(shapes) == 2 and name_of(node) in FREE and not node.op.is_contraction
+    if is_broadcast and all(shape[:1] in ((), (1,)) for shape in shapes):
+        return tuple((1,) * len(shape) for shape in shapes)
+    return cuts
+
+
+def _misfits(use: Use) -> Iterator[str]:
+    if len(use.cuts) != len(use.shapes):
+        yield f"the op takes {len(use.shapes)} tuple(s), one per tensor"
+    for cuts, shape in zip(use.cuts, use.shapes, strict=False):
+        if len(cuts) != len(shape):
+            yield f"{cuts} has not one cut for each dimension of {shape}"
+        for cut, size in zip(cuts, shape, strict=False):
+            if not _is_power_of_two(cut):
+                yield f"every cut must be a power of two, and {cut} is not"
+            if size % cut:
+                yield f"a cut of {cut} does not divide a dimension of {size}"
+
+
+def _no_limits(use: Use) -> Iterator[str]:
+    yield from ()
+
+
+def _batch_only(use: Use) -> Iterator[str]:
+    if any(cuts[:1] not in ((), (1,), (use.devices,)) or prod(cuts[1:]) > 1 for cuts in use.cuts):
+        yield f"it has no rule for {name_of(use.node)}, and can cut only its batch, fully"
+
+
+def _sharding(node: Node, options: Options) -> Sharding | None:
+    """The cuts that are known before any search."""
+    if strategy := options.strategy_of(node):
+        return from_strategy(node, strategy, options, node.name)
+    is_default = options.mode == "semi_auto" and not options.mesh and not node.op.follows
+    return (
+        batch_parallel(node, options.stage_devices)
+        if is_default and _is_written_out(node)
+        else None
+    )
+
+
+def _check_full_use(shardings: dict[Node, Sharding], devices: int) -> None:
+    for node, sharding in shardings.items():
+        if (used := ax.ways(sharding.all_axes)) not in (1, devices):
+            raise Refusal(
+                f"with fully_use_devices a strategy must use 1 or all {devices} devices, not {used}",
+                str(node),
+            )
+
+
+def _check_shared_inputs(graph: Graph, shardings: dict[Node, Sharding], options: Options) -> None:
+    names = {value: f"argument {i}" for i, value in enumerate(graph.arguments)}
+    names |= {value: state.name for state, value in graph.reads.items()}
+    first: dict[str, tuple[Node, Any]] = {}
+    for value, node, i in readers(graph):
+        if value not in names or not is_forward(node):
+            continue
+        if node.op.name == "Identity" and not node.strategy:
+            names[node.outputs[0]] = names[value]
+        elif node in shardings:
+            layout = layouts(node, shardings[node]).inputs[i]
+            replicas = ax.unordered(layout.cut_axes) if options.stages == 1 else None
+            other, wanted = first.setdefault(names[value], (node, (layout.tiles, replicas)))
+            if wanted != (layout.tiles, replicas):
+                raise Refusal(
+                    f"{names[value]} is cut {layout.tiles} here and {wanted[0]} by {other.name}, "
+                    "but all its users must have the same slices on the same ranks",
+                    str(node),
+                )
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number > 0 and not number & (number - 1)

@@ -1,0 +1,49 @@
+"""Strategies that MindSpore spells in ways of its own, put as shardsim takes them."""
+
+from dataclasses import replace
+from typing import Any
+
+from shardsim.graph.ir import Graph, Node, Strategy
+from shardsim.planner.options import Options
+
+LOOKUPS = ("Gather", "SparseGatherV2", "EmbeddingLookup")
+
+
+def translate(graph: Graph, options: Options) -> None:
+    for node in graph.distinct_nodes():
+        if node.strategy and all(isinstance(entry, tuple) for entry in node.strategy.inputs):
+            node.strategy = _translated(node, node.strategy, options.stage_devices)
+
+
+def attributes(node: Node) -> dict[str, Any]:
+    return getattr(node.owner, "attrs", {})
+
+
+def manual_split(node: Node) -> Any:
+    own = attributes(node)
+    return own.get("manual_split") or own.get("manual_split_with_offset")
+
+
+def _translated(node: Node, strategy: Strategy, devices: int) -> Strategy:
+    name, cuts = node.op.name, strategy.inputs
+    if name in LOOKUPS and len(cuts) == 1:  # with the attribute `data_parallel`: the table alone
+        return replace(strategy, inputs=(cuts[0], (1,) * node.inputs[1].ndim))
+    if name in LOOKUPS and manual_split(node):
+        # MindSpore trusts each rank's indices to fall in its own rows. With all rows, any may.
+        return replace(strategy, inputs=((1, *cuts[0][1:]), *cuts[1:]))
+    if name == "DropoutDoMask" and len(cuts) == 1:
+        return replace(strategy, inputs=cuts * 2)
+    if name == "MatMul" and attributes(node).get("forward_reduce_scatter"):
+        return _scattering(node, strategy, devices)
+    return strategy
+
+
+def _scattering(node: Node, strategy: Strategy, devices: int) -> Strategy:
+    """Where the attribute cannot apply, MindSpore falls back to the AllReduce."""
+    if list(map(len, strategy.inputs)) != [2, 2] or strategy.outputs:
+        return strategy
+    (rows, inner), right = strategy.inputs
+    columns = right[0 if vars(node.op)["transpose_b"] else 1]
+    if rows * inner * columns != devices or node.outputs[0].shape[0] % (rows * inner):
+        return strategy
+    return replace(strategy, outputs=((rows * inner, columns),))

@@ -1,0 +1,81 @@
+"""`exec --verify`: every graph that a program plans is also compared with one device."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardsim.api.implicit import Call
+from shardsim.api.plan import Plan
+from shardsim.api.verify import verify_plan
+from shardsim.compat.seeded import NoFiniteInputs, seeded
+from shardsim.errors import FileError, RunError
+from shardsim.graph.ir import Graph
+from shardsim.graph.source import user_line
+
+# A program may plan hundreds of graphs, so each gets some seconds at most.
+MAX_ELEMENTS, MAX_FLOPS = 100_000_000, 100_000_000_000
+OUTCOMES = ("verified", "failed", "skipped")
+
+
+class Verification:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.graphs: list[dict[str, Any]] = []
+        self.save()  # a bad path shows before the program runs
+
+    def add(self, call: Call, plan: Plan, tensors: Sequence[Any]) -> None:
+        entry = {
+            "name": getattr(call.net, "__name__", type(call.net).__name__),
+            "source": user_line(),
+            "test": os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or None,
+            "devices": plan._planned.options.devices,
+            "mode": plan._planned.options.mode,
+        }
+        self.graphs.append(entry | _outcome(plan, tensors))
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(graph["status"] for graph in self.graphs)
+        return {outcome: found[outcome] for outcome in OUTCOMES}
+
+    def summary(self) -> str:
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items())
+        return f"Graphs: {counts}. See {self.path}."
+
+    def save(self) -> None:
+        content = {"format": 1, **self.counts, "graphs": self.graphs}
+        try:
+            self.path.write_text(json.dumps(content, indent=1) + "\n")
+        except OSError as error:
+            raise FileError(f"{self.path}: it cannot be written: {error.strerror}.") from None
+
+
+def _outcome(plan: Plan, tensors: Sequence[Any]) -> dict[str, Any]:
+    if reason := _reason_to_skip(plan._planned.graph, plan._planned.options.devices):
+        return {"status": "skipped", "reason": reason}
+    try:
+        with seeded(plan._planned, tensors) as (inputs, kind):
+            report = verify_plan(plan, inputs)
+    except NoFiniteInputs as cause:
+        return {"status": "skipped", "reason": str(cause)}
+    except RunError as error:
+        return {"status": "failed", "reason": str(error)}
+    if not report.ok:
+        return {"status": "failed", "reason": str(report.findings[0]), "inputs": kind}
+    if report.skipped:
+        return {"status": "skipped", "reason": report.skipped}
+    return {"status": "verified", "tensors": report.compared, "inputs": kind}
+
+
+def _reason_to_skip(graph: Graph, devices: int) -> str | None:
+    nodes = [node for _, node in graph.named_nodes() if node not in graph.unused]
+    elements = sum(x.size for x in graph.inputs) + sum(y.size for n in nodes for y in n.outputs)
+    flops = sum(n.op.flops([x.spec for x in n.inputs], [y.spec for y in n.outputs]) for n in nodes)
+    if elements > MAX_ELEMENTS:
+        return f"Its tensors hold {elements:.1e} elements, against {MAX_ELEMENTS:.0e} at most."
+    if flops > MAX_FLOPS:
+        return f"It takes {flops:.1e} FLOPs, against {MAX_FLOPS:.0e} at most."
+    return "It is planned for one device." if devices == 1 else None

@@ -1,0 +1,40 @@
+"""The identities by which MindSpore pins a graph's inputs and outputs to the ranks' batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shardsim import context
+from shardsim.common.tree import map_tensors
+from shardsim.errors import PlanError
+from shardsim.graph.source import user_line
+from shardsim.ops.array_ops import Bare
+from shardsim.primitives.basic import Identity
+
+
+class _Virtual(Bare):
+    def _pinned(self, x: Any, position: int = 0) -> Any:
+        settings = context.parallel
+        ranks = 1 if settings.full_batch else settings.device_num // settings.pipeline_stages
+        given = settings.dataset_strategy
+        is_listed = isinstance(given, tuple) and isinstance(self, _VirtualDataset)
+        cuts = given[position] if is_listed else (ranks, *[1] * x.ndim)[: x.ndim]
+        return self.shard((cuts,))._apply(Identity(), x)
+
+
+class _VirtualDataset(_Virtual):
+    """It overrides any strategy that it is given."""
+
+    def __call__(self, *inputs: Any) -> Any:
+        if context.parallel.is_planned and not all(x.ndim for x in inputs):
+            raise PlanError(f"{user_line()}: each input of a data set needs a batch dimension.")
+        outputs = tuple(self._pinned(x, i) for i, x in enumerate(inputs))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+class _VirtualOutput(_Virtual):
+    def __call__(self, x: Any) -> Any:
+        return self._pinned(x)
+
+
+def with_virtual_output(net: Callable[..., Any], *inputs: Any) -> Any:
+    return map_tensors(lambda y: _VirtualOutput()(y) if y.size > 1 else y, net(*inputs))
