@@ -14,6 +14,7 @@ from shardsim.dtypes import is_float
 from shardsim.errors import TraceError
 from shardsim.graph.inherit import inherit, operands
 from shardsim.graph.ir import OPS, Body, Node, Repeat, Value
+from shardsim.graph.op import explaining
 from shardsim.graph.repeat import free_values
 from shardsim.graph.trace import Trace, as_value, expand, scope
 
@@ -105,10 +106,11 @@ class _Backward:
     def _vjp(self, node: Node, cotangents: list[Value | None]) -> Sequence[Any]:
         op = node.op
         if op.has_vjp:
-            if len(node.outputs) == 1:
-                result = op.vjp(cotangents[0], node.outputs[0], *node.inputs)
-            else:
-                result = op.vjp(tuple(cotangents), node.outputs, *node.inputs)
+            with explaining(op, "vjp", node):
+                if len(node.outputs) == 1:
+                    result = op.vjp(cotangents[0], node.outputs[0], *node.inputs)
+                else:
+                    result = op.vjp(tuple(cotangents), node.outputs, *node.inputs)
             grads = list(result) if isinstance(result, tuple | list) else [result]
             if len(grads) > len(node.inputs):
                 raise TraceError(f"{node}: its vjp gives {len(grads)} gradients, too many.")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, get_args
 
 from shardsim.errors import ArgumentError
 from shardsim.layout.layout import Reduction, Shape, Window
@@ -96,6 +96,8 @@ class Rule:
         sides = _parse(self.notation) if isinstance(self.notation, str) else self.notation
         if [len(side) for side in sides] != [len(inputs), len(outputs)]:
             raise self._error(f"the op has {len(inputs)} input(s) and {len(outputs)} output(s)")
+        if self.reduction not in get_args(Reduction):
+            raise self._error(f"reduction is one of {get_args(Reduction)}, not {self.reduction!r}")
         shapes = [*inputs, *outputs]
         tensors, ellipsis = self._spell_out([list(dims) for side in sides for dims in side], shapes)
 
@@ -107,6 +109,8 @@ class Rule:
 
         def listed(given: str | Iterable[Name]) -> list[Name]:
             wanted = (n for name in _words(given) for n in (ellipsis if name == "..." else [name]))
+            if isinstance(given, str) and (unknown := {*given.split()} - {"...", *appearing}):
+                raise self._error(f"it has no factor {min(unknown)!r}")
             return [name for name in wanted if name in appearing]
 
         names = tuple(dict.fromkeys(listed(self.order) + appearing))

@@ -1,12 +1,15 @@
 """What an op is. Each is defined once, as a subclass of `Op` whose fields are its attributes."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
-from shardsim.errors import ArgumentTypeError
+import numpy as np
+
+from shardsim.errors import ArgumentTypeError, ShardsimError, TraceError
 from shardsim.graph.factors import Dims, Factors, Rule
 from shardsim.graph.ir import OPS, Spec
 from shardsim.layout.layout import Layout, Region
@@ -55,6 +58,11 @@ class Op:
     expand_takes_ways: ClassVar[bool] = False
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
+        if "__init__" in vars(cls):
+            raise ArgumentTypeError(
+                f"The op {cls.__name__} cannot define __init__. Declare its attributes as annotated "
+                "fields, as in `scale: float = 1.0`."
+            )
         dataclass(frozen=True, repr=False)(cls)
         cls.is_users = not cls.__module__.startswith("shardsim.")
         cls.has_kernel = cls.kernel is not Op.kernel
@@ -140,10 +148,32 @@ class Signature(NamedTuple):
 @lru_cache(maxsize=1 << 14)
 def signature(op: Op, inputs: tuple[Spec, ...]) -> Signature:
     inferred = op.infer(*inputs)
-    specs = (inferred,) if isinstance(inferred, Spec) else inferred
-    outputs = tuple(Spec(tuple(map(int, shape)), dtype) for shape, dtype in specs)
-    factors = op.factors(*inputs).bind([x.shape for x in inputs], [y.shape for y in outputs])
+    specs = inferred if type(inferred) in (tuple, list) and inferred else (inferred,)
+    if not all(isinstance(spec, Spec) for spec in specs):
+        raise ArgumentTypeError(
+            f"infer must give Spec(shape, dtype), or a tuple of them, not {inferred!r}."
+        )
+    outputs = tuple(Spec(tuple(map(int, y.shape)), np.dtype(y.dtype)) for y in specs)
+    rule = op.factors(*inputs)
+    if not isinstance(rule, Rule):
+        raise ArgumentTypeError(f'factors must give a Rule, as in Rule("i -> i"), not {rule!r}.')
+    factors = rule.bind([x.shape for x in inputs], [y.shape for y in outputs])
     return Signature(outputs, factors, not isinstance(inferred, Spec))
+
+
+@contextmanager
+def explaining(op: Op, method: str, place: object) -> Iterator[None]:
+    """Say what a user's `vjp` or `expand` is given, when it takes that for something else."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        if not op.is_users or isinstance(error, ShardsimError):
+            raise
+        raise TraceError(
+            f"{place}: its {method} failed: {error}. It is given values of the graph, not arrays, "
+            "and a vjp first the gradient and the result. Use operators and ms.ops functions on "
+            "them, or ms.Tensor(x) for a tensor's methods."
+        ) from error
 
 
 def _has_keyword(function: Any, name: str) -> bool:

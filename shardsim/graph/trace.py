@@ -19,7 +19,7 @@ from shardsim.dtypes import Array, DType
 from shardsim.errors import ArgumentTypeError, LimitError, RunError, ShardsimError, TraceError
 from shardsim.graph.evaluate import call_kernel
 from shardsim.graph.ir import Body, Node, Repeat, Scope, Spec, Strategy, Value, join
-from shardsim.graph.op import Op, Shard, signature
+from shardsim.graph.op import Op, Shard, explaining, signature
 from shardsim.graph.source import user_line
 from shardsim.graph.state import State
 from shardsim.layout.layout import Region
@@ -127,6 +127,11 @@ def apply(
         specs, factors, is_tuple = signature(op, tuple([value.spec for value in inputs]))
     except ShardsimError as error:
         raise type(error)(f"{_place(op, inputs)}: {error}") from None
+    except TypeError as error:
+        raise ArgumentTypeError(
+            f"{_place(op, inputs)}: {error}. Check the number of operands, and that the op's "
+            "attributes are hashable: tuples, not lists or arrays."
+        ) from error
 
     if trace is None or trace.eager:
         outputs = tuple(map(Value, specs, _compute(op, inputs, specs)))
@@ -240,7 +245,8 @@ def expand(op: Op, inputs: Sequence[Value], ways: dict[Any, int] | None = None) 
     """Apply the op's expansion. `ways` holds the cuts of its factors by name; by default none."""
     if ways is None:
         ways = dict.fromkeys(signature(op, tuple(x.spec for x in inputs)).factors.names, 1)
-    result = op.expand(*inputs, ways=ways) if op.expand_takes_ways else op.expand(*inputs)
+    with explaining(op, "expand", op.name):
+        result = op.expand(*inputs, ways=ways) if op.expand_takes_ways else op.expand(*inputs)
     specs = signature(op, tuple(x.spec for x in inputs)).outputs
     values = [as_value(y) for y in (result if isinstance(result, tuple | list) else [result])]
     if [y.shape for y in values] != [spec.shape for spec in specs]:

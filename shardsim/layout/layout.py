@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, lru_cache
 from math import prod
+from operator import sub
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,9 +27,17 @@ class Region(NamedTuple):
     def all_of(shape: Shape) -> "Region":
         return Region((0,) * len(shape), shape, shape)
 
+    @staticmethod
+    def around(regions: Iterable["Region"], whole: Shape) -> "Region":
+        """The smallest box that holds all their elements."""
+        filled, dims = [region for region in regions if region.size], range(len(whole))
+        start = tuple(min((region.start[d] for region in filled), default=0) for d in dims)
+        stop = tuple(max((region.stop[d] for region in filled), default=0) for d in dims)
+        return Region(start, stop, whole)
+
     @property
     def shape(self) -> Shape:
-        return tuple(stop - start for start, stop in zip(self.start, self.stop, strict=True))
+        return tuple(map(sub, self.stop, self.start))
 
     @property
     def size(self) -> int:
@@ -211,12 +220,7 @@ class Layout:
 
     def region(self, rank: int) -> Region:
         """The box of a (virtual) rank."""
-        bounds = [
-            cut.bounds(size, ax.index(cut.axes, rank))
-            for cut, size in zip(self.cuts, self.shape, strict=True)
-        ]
-        start, stop = (tuple(int(edges[side]) for edges in bounds) for side in (0, 1))
-        return Region(start, stop, self.shape)
+        return _region(self.shape, self.cuts, rank)
 
     def __str__(self) -> str:
         """As in `[64/2@4, 32] sum 4@1`: the rows are cut by the axis of size 2 and stride 4."""
@@ -231,6 +235,13 @@ class Layout:
 @lru_cache(maxsize=1 << 12)
 def _with_pending(layout: Layout, axes: Axes) -> Layout:
     return replace(layout, pending=axes)
+
+
+@lru_cache(maxsize=1 << 14)
+def _region(shape: Shape, cuts: tuple[Cut, ...], rank: int) -> Region:
+    pairs = zip(cuts, shape, strict=True)
+    bounds = [cut.bounds(n, ax.index(cut.axes, rank)) if cut.axes else (0, n) for cut, n in pairs]
+    return Region(tuple([int(a) for a, _ in bounds]), tuple([int(b) for _, b in bounds]), shape)
 
 
 def _canonical(cut: Cut, size: int) -> Cut:

@@ -20,6 +20,11 @@ class Primitive:
     _recompute = False
 
     def __init__(self, op: Op) -> None:
+        if not isinstance(op, Op):
+            raise ArgumentTypeError(
+                f"{user_line()}: Primitive takes an instance of an Op, as in Primitive(MyOp()), "
+                f"not {op!r}."
+            )
         self._op = op
 
     @property

@@ -11,9 +11,10 @@ from shardsim import ops
 from shardsim.common.tensor import Tensor
 from shardsim.common.tree import tensors_in
 from shardsim.dtypes import DType, float64, int32, is_float
-from shardsim.errors import ShardsimError
+from shardsim.errors import PlanError, ShardsimError
 from shardsim.graph import trace
 from shardsim.graph.ir import Node, Spec, Value
+from shardsim.layout.grid import Placement
 from shardsim.layout.layout import Shape
 from shardsim.testing.calls import CALLS
 from shardsim.testing.choices import Choices
@@ -25,6 +26,7 @@ import shardsim as ms
 from shardsim import Layout, nn, ops, testing
 
 rng = np.random.default_rng(0)"""
+_REFUSALS = ("needs rows from every micro-batch",)
 # Per form, the lines that make `step` of the function `net` and the list `weights`.
 _FORMS = {
     "backward": "step = testing.with_gradients(net)",
@@ -65,8 +67,12 @@ class Program:
     keywords: Mapping[str, Any]  # of `ms.verify`
 
     def check(self) -> None:
-        """Raises AssertionError if it differs from one device."""
-        exec(compile(str(self), "<program>", "exec"), {})
+        """Raises AssertionError if it differs from one device. It may be refused a pipeline."""
+        try:
+            exec(compile(str(self), "<program>", "exec"), {})
+        except PlanError as error:
+            if not any(refusal in str(error) for refusal in _REFUSALS):
+                raise
 
     def __str__(self) -> str:
         used = set(re.findall(r"\w+", " ".join(one.arguments for one in self.statements)))
@@ -104,6 +110,10 @@ class Program:
                 yield replace(self, statements=(*before, one._replace(strategy=""), *after))
         for key in self.keywords.keys() - {"devices"}:
             yield replace(self, keywords={k: v for k, v in self.keywords.items() if k != key})
+        keys = self.keywords.get("parallel", {})
+        for key in keys.keys() - {"pp"}:
+            rest = {k: v for k, v in keys.items() if k != key}
+            yield replace(self, keywords={**self.keywords, "parallel": rest})
         if self.form != "backward":
             yield replace(self, form="backward")
 
@@ -114,10 +124,12 @@ def random_program(pick: Choices, max_ops: int = 12, max_devices: int = 16) -> P
     form = pick.of(*["backward"] * 13, "forward", *["blocks"] * 2, *["training"] * 4)
     if pick.chance(5):
         keywords["mode"] = "auto"
-    if form in ("blocks", "training") and pick.chance(60):
-        keywords["parallel"] = pick.of(
-            {"zero_stage": pick.between(1, 3)}, {"recompute": "full"}, {"zero_stage": 1}
-        )
+    keys = {"zero_stage": pick.between(1, 3), "micro_batch": 1, "recompute": "full", "pp": 2}
+    if form != "backward" and (keys := {k: v for k, v in keys.items() if pick.chance(35)}):
+        keywords["parallel"] = keys
+        if "pp" in keys:
+            devices = max(devices // 2, 1)
+            keywords["devices"] = 2 * devices
     dtype = pick.of("float32", "float16") if pick.chance(6) else "float64"
     builder = _Builder(pick, devices, dtype)
     with trace.tracing(builder.tape):
@@ -185,7 +197,13 @@ class _Builder:
         self.statements.append(Statement(results, is_tuple, primitive, strategy, arguments))
 
     def _strategy(self, node: Node) -> str:
-        return f".shard({self.pick.strategy(node, self.devices)})"
+        pick = self.pick
+        strategy = pick.strategy(node, self.devices)
+        if strategy and isinstance(strategy[0], Placement) and pick.chance(30):
+            grid = strategy[0].grid
+            results = tuple(grid(*pick.shares(grid, y.ndim)) for y in node.outputs)
+            return f".shard({strategy}, {results})"
+        return f".shard({strategy})"
 
 
 def _normal(shape: Shape, dtype: DType) -> str:

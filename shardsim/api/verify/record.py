@@ -81,13 +81,16 @@ class Unfolded:
     def __init__(self, graph: Graph) -> None:
         self.uses: list[Use] = []
         self._keys: dict[Key, Key] = {(0, id(x)): (0, id(x)) for x in graph.inputs}
+        # A user's op is tried on its operands even if nothing but its gradient is needed.
+        is_needed = any(isinstance(node, Node) and node.op.is_users for node in graph.unused)
+        self._skipped = set() if is_needed else graph.unused
         for node in graph.nodes:
-            if node in graph.unused:
+            if node in self._skipped:
                 continue
             if isinstance(node, Node):
                 self._add(node.name, node, 0)
             else:
-                self._add_iteration(node, graph)
+                self._add_iteration(node)
 
     def key(self, value: Value) -> Key:
         return self._keys[0, id(value)]
@@ -102,13 +105,13 @@ class Unfolded:
         self._keys.update(zip(outputs, outputs, strict=True))
         self.uses.append(Use(name, node, inputs, outputs))
 
-    def _add_iteration(self, node: Repeat, graph: Graph) -> None:
+    def _add_iteration(self, node: Repeat) -> None:
         keys, body, repeat = self._keys, node.body, id(node)
         for outer, inner in zip(node.inputs, body.inputs, strict=True):
             if key := keys.get((0, id(outer))):
                 keys[repeat, id(inner)] = key
         for own in body.nodes:
-            if own not in graph.unused:
+            if own not in self._skipped:
                 self._add(join(node.name, own.name), own, repeat)
         for outer, inner in zip(node.outputs, body.outputs, strict=True):
             if key := keys.get((repeat, id(inner))):
