@@ -92,6 +92,13 @@ def test_a_refused_strategy_is_the_answer_no(shardsim):
     assert not report["ok"] and "must agree" in str(report["findings"])
 
 
+def test_rules_refuse_what_is_otherwise_accepted(shardsim):
+    check = "check mlp --set model.layers=1 --set parallel.devices="
+    shardsim(f"{check}6")
+    shardsim(f"{check}4 --rules mindspore-1.3")
+    assert "power of two" in shardsim(f"{check}6 --rules mindspore-1.3", 1).out
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
