@@ -18,7 +18,7 @@ MODEL_KEYS = {
     "transformer": "layers hidden heads kv_heads ffn gated_ffn vocab seq tied_embeddings "
     "flash_attention experts top_k capacity_factor dropout",
     "python": "args input_shape input_dtype classes",
-    "hf": "seq",
+    "hf": "seq input_shape",
 }
 
 

@@ -1,0 +1,142 @@
+"""Hugging Face models, from `config.json` and safetensors. No code or pickle of theirs is read."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import errors, hf_hub_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from shardsim.errors import FileError
+from shardsim.files.documents import suggest
+
+_WEIGHTS = "model.safetensors"
+
+
+class Pretrained:
+    """A model in a folder, or on the hub under an id."""
+
+    def __init__(self, place: Path | str) -> None:
+        self.place = place
+
+    @cached_property
+    def config(self) -> Any:
+        settings = self._json("config.json")
+        if settings is None:
+            raise FileError(f"{self.place} has no config.json.")
+        kind = settings.get("model_type")
+        if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+            raise FileError(
+                f"Transformers {transformers.__version__} has no model_type {kind!r}, and code "
+                "that comes with a model is never run. Upgrade Transformers, or build the "
+                "module yourself and give it to ms.from_torch in model.python."
+            )
+        if settings.get("quantization_config"):
+            raise FileError(f"{self.place} is quantised. Name the model that it was made from.")
+        try:
+            config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        except Exception as error:
+            raise FileError(f"its config.json cannot be used: {error}") from None
+        config.use_cache, config.return_dict = False, True
+        return config
+
+    def skeleton(self) -> Any:
+        """The module on the meta device, in float32 and in training mode."""
+        kind = self._class
+        try:
+            with torch.device("meta"):
+                return kind(self.config).float().train()
+        except Exception as error:
+            raise FileError(f"its config.json gives no {kind.__name__}: {error}") from None
+
+    def with_weights(self) -> Any:
+        """Transformers matches the files' names to the module's, but opens no file itself."""
+        index = self._json(f"{_WEIGHTS}.index.json") or {}
+        tensors: dict[str, Any] = {}
+        for name in sorted(set(index.get("weight_map", {}).values())) or [_WEIGHTS]:
+            if (file := self._file(name)) is None:
+                raise FileError(
+                    f"{self.place} has no {name}, which a run needs and a plan does not. Pickles "
+                    "are never loaded; save_pretrained writes safetensors."
+                )
+            try:
+                tensors |= load_file(file)
+            except (SafetensorError, OSError) as error:
+                raise FileError(f"{file} is not a safetensors file: {error}") from None
+        module, found = self._class.from_pretrained(
+            None,
+            config=self.config,
+            state_dict=tensors,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+        if wrong := sorted({*found["missing_keys"], *(key[0] for key in found["mismatched_keys"])}):
+            raise FileError(
+                f"{len(wrong)} weight(s) that config.json implies are missing or of another shape, "
+                f"such as {wrong[0]}."
+            )
+        return module
+
+    @cached_property
+    def _class(self) -> Any:
+        """The one that saved the model, or else the language model or bare model of its type."""
+        if self.config.architectures:
+            name = str(self.config.architectures[0])
+            kind = getattr(transformers, name, None)
+            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+                return kind
+            raise FileError(
+                f"Transformers has no model {name}, and code that comes with a model is never run. "
+                f"{suggest(name, dir(transformers))}"
+            )
+        for kinds in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING:
+            if type(self.config) in kinds:
+                return kinds[type(self.config)]
+        raise FileError("its config.json names no class in `architectures`.")
+
+    def _json(self, name: str) -> dict[str, Any] | None:
+        if (file := self._file(name)) is None:
+            return None
+        try:
+            content = json.loads(file.read_bytes(), object_hook=_without_implementations)
+        except (ValueError, OSError, RecursionError) as error:
+            raise FileError(f"{file} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise FileError(f"{file} should hold a JSON object.")
+        return content
+
+    def _file(self, name: str) -> Path | None:
+        if isinstance(self.place, Path):
+            return self.place / name if (self.place / name).is_file() else None
+        try:
+            return Path(hf_hub_download(self.place, name))
+        except errors.LocalEntryNotFoundError as error:
+            if name.endswith(".index.json"):  # most models have none, so no cache holds it
+                return None
+            raise self._unavailable(name, error.__cause__) from None
+        except errors.EntryNotFoundError:
+            return None
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            raise self._unavailable(name, error) from None
+
+    def _unavailable(self, name: str, cause: BaseException | None) -> FileError:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+            return FileError(
+                f"{self.place!r} is neither a folder nor a model that the hub gives you. Check the "
+                "spelling; for a gated or private model, run `hf auth login`."
+            )
+        return FileError(
+            f"{self.place!r} is not a folder, its {name} is not cached, and the hub cannot be "
+            "reached. Check the network and HF_HUB_OFFLINE, or name a folder that holds the model."
+        )
+
+
+def _without_implementations(settings: dict[str, Any]) -> dict[str, Any]:
+    """Keys such as `attn_implementation` may name kernels, which Transformers would download."""
+    return {key: value for key, value in settings.items() if "_implementation" not in key}

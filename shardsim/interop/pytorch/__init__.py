@@ -1,0 +1,1 @@
+"""PyTorch modules as cells. Only `capture` and what it imports use PyTorch."""

@@ -1,0 +1,180 @@
+"""Making, rearranging and indexing tensors."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardsim.common.functions import algebra, creation, reductions, shapes, subscript
+from shardsim.dtypes import bool_, int64
+from shardsim.errors import ArgumentError
+from shardsim.graph.ir import Spec, Value
+from shardsim.interop.pytorch.converters.table import CONVERTERS, Converter, convert_all, converts
+from shardsim.primitives.basic import Fill, Iota, Range, StopGradient
+from shardsim.primitives.comparison import Equal, Select
+from shardsim.primitives.indexing import Gather, GatherDGrad, GatherGrad, GatherNd
+from shardsim.primitives.random import StandardNormal, UniformInt, UniformReal, next_key
+from shardsim.primitives.slicing import Pad, Slice, Split, replaced
+
+# These keep the elements and their order, so the result's shape and type say all.
+RESHAPES = """view _unsafe_view reshape reshape_as view_as flatten.using_ints unflatten.int
+    unsqueeze squeeze squeeze.dim squeeze.dims"""
+CASTS = """alias clone contiguous lift_fresh_copy _to_copy to.dtype to.dtype_layout to.device
+    to.other type_as"""
+
+
+def _filled(number: Any, out: Spec) -> Value:
+    return creation.full(out.shape, number, out.dtype)
+
+
+CONVERTERS["getitem"] = Converter(operator.getitem)
+convert_all(
+    {
+        RESHAPES: lambda x, *_, out: x.reshape(out.shape),
+        CASTS: lambda x, *_, out: x.astype(out.dtype),
+        "zeros zeros_like new_zeros": lambda *_, out: _filled(0, out),
+        "empty.memory_format empty_strided empty_like new_empty": lambda *_, out: _filled(0, out),
+        "ones ones_like new_ones": lambda *_, out: _filled(1, out),
+        "full full_like fill.Scalar fill.Tensor": lambda _, n, *dtype, out: _filled(n, out),
+        "new_full": lambda x, size, number, dtype, out: _filled(number, out),
+        "arange.start_step": lambda a, b, step, _, out: Range(out.size, a, step, out.dtype)(),
+        "rand rand_like": lambda *_, out: UniformReal(*out)(next_key()),
+        "randn randn_like": lambda *_, out: StandardNormal(*out)(next_key()),
+        "randint": lambda high, *_, out: UniformInt(*out)(next_key(), 0, high),
+        "randint.low": lambda low, high, *_, out: UniformInt(*out)(next_key(), low, high),
+        "randperm": lambda n, _: reductions.argsort(UniformReal((n,))(next_key())),
+        "expand expand_as": lambda x, *_, out: shapes.broadcast_to(x, out.shape),
+        "copy": lambda _, x, out: shapes.broadcast_to(x.astype(out.dtype), out.shape),
+        "permute t": shapes.transpose,
+        "transpose.int": shapes.swapaxes,
+        "repeat": shapes.tile,
+        "repeat_interleave.self_int": lambda x, n, axis, _: shapes.repeat_interleave(x, n, axis),
+        "stack": shapes.stack,
+        "unbind.int": shapes.unstack,
+        "flip": lambda x, axes: shapes.flip(x, axes) if axes else x,
+        "tril": shapes.tril,
+        "triu": shapes.triu,
+        "select.int": lambda x, axis, index: _along(x, axis, index),
+        "slice.Tensor": lambda x, axis, *bounds: _along(x, axis, slice(*bounds)),
+        "index.Tensor _unsafe_index.Tensor": lambda x, indices: subscript.get(x, _key(indices)),
+        "index_select": lambda x, axis, i, out: algebra.gather(x, i, axis).reshape(out.shape),
+        "gather": lambda x, axis, index, _: algebra.gather_elements(x, axis, index),
+        "scatter.src scatter.value": algebra.scatter,
+        "scatter_add": algebra.scatter_add,
+    }
+)
+
+
+def _along(x: Value, axis: int, entry: int | slice) -> Value:
+    return subscript.get(x, (*[slice(None)] * (axis % x.ndim), entry))
+
+
+def _key(indices: Sequence[Value | None]) -> Any:
+    key = tuple(slice(None) if index is None else index for index in indices)
+    return key[0] if len(key) == 1 else key
+
+
+@converts("cat")
+def _cat(parts: list[Value], axis: int, *, out: Spec) -> Value:
+    parts = [part for part in parts if part.size]  # an empty one may have any rank
+    if len(parts) < 2:
+        return parts[0] if parts else _filled(0, out)
+    return shapes.cat(parts, axis)
+
+
+@converts("split.Tensor split_with_sizes chunk")
+def _split(x: Value, _: Any, axis: int, *, out: list[Spec]) -> tuple[Value, ...]:
+    return Split(axis % x.ndim, tuple(part.shape[axis] for part in out))(x)
+
+
+@converts("pad")
+def _pad(x: Value, sizes: list[int], mode: str, number: float | None) -> Value:
+    """A negative size crops."""
+    for i in range(0, len(sizes), 2):
+        before, after = (max(-size, 0) for size in sizes[i : i + 2])
+        axis = x.ndim - 1 - i // 2
+        x = _along(x, axis, slice(before, x.shape[axis] - after))
+    return shapes.pad(x, [max(size, 0) for size in sizes], mode, number)
+
+
+@converts("constant_pad_nd")
+def _constant_pad(x: Value, sizes: list[int], number: float) -> Value:
+    return _pad(x, sizes, "constant", number)
+
+
+@converts("unfold")
+def _unfold(x: Value, axis: int, size: int, step: int, *, out: Spec) -> Value:
+    axis %= x.ndim
+    places = np.add.outer(np.arange(out.shape[axis]) * step, np.arange(size))
+    return shapes.movedim(Gather(axis)(x, places), axis + 1, -1)
+
+
+@converts("diagonal")
+def _diagonal(x: Value, offset: int, first: int, second: int, *, out: Spec) -> Value:
+    places = np.add.outer(np.arange(out.shape[-1]), [max(-offset, 0), max(offset, 0)])
+    return shapes.movedim(GatherNd()(shapes.movedim(x, (first, second), (0, 1)), places), 0, -1)
+
+
+@converts("embedding")
+def _embedding(table: Value, ids: Value, padding: int, by_frequency: bool, _: bool) -> Value:
+    if by_frequency:
+        raise ArgumentError("scale_grad_by_freq is not supported.")
+    rows = Gather(0)(table, ids)
+    if padding < 0:
+        return rows
+    is_padding = shapes.expand_dims(Equal()(ids, padding), -1)
+    return Select()(is_padding, StopGradient()(rows), rows)
+
+
+@converts("slice_scatter")
+def _slice_scatter(x: Value, part: Value, axis: int, *bounds: int | None) -> Value:
+    axis %= x.ndim
+    taken = range(x.shape[axis])[slice(*bounds)]
+    if len(taken) in (0, x.shape[axis]):
+        return part if taken else x
+    start = replaced((0,) * x.ndim, axis, taken.start)
+    steps = replaced((1,) * x.ndim, axis, taken.step)
+    is_new = np.zeros(replaced((1,) * x.ndim, axis, x.shape[axis]), bool_)
+    is_new.flat[taken] = True
+    return Select()(is_new, Pad(start, x.shape, steps)(part), x)
+
+
+@converts("select_scatter")
+def _select_scatter(x: Value, part: Value, axis: int, index: int) -> Value:
+    index %= x.shape[axis]
+    return _slice_scatter(x, shapes.expand_dims(part, axis), axis, index, index + 1)
+
+
+@converts("index_put _unsafe_index_put")
+def _index_put(x: Value, indices: list[Value | None], new: Value, accumulate: bool) -> Value:
+    if not accumulate:
+        return subscript.put(x, _key(indices), new)
+    if len(indices) == 1 and (rows := indices[0]) and rows.dtype != bool_:
+        return x + GatherGrad(x.shape)(shapes.broadcast_to(new, rows.shape + x.shape[1:]), rows)
+    places = subscript.get(Iota((x.size,), int64)().reshape(x.shape), _key(indices))
+    sums = GatherGrad((x.size,))(shapes.broadcast_to(new, places.shape), places)
+    return x + sums.reshape(x.shape)
+
+
+@converts("masked_scatter")
+def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    counts = reductions.cumsum(shapes.broadcast_to(mask, x.shape), None, int64)
+    return Select()(mask, Gather(0)(shapes.flatten(source), counts - 1).reshape(x.shape), x)
+
+
+@converts("scatter_reduce.two")
+def _scatter_reduce(x: Value, axis: int, index: Value, new: Value, how: str, own: bool) -> Value:
+    if how == "prod":
+        raise ArgumentError("it can reduce by sum, mean, amax and amin, but not by prod.")
+    axis %= x.ndim
+    new = Slice((0,) * x.ndim, index.shape)(new)
+    if own:
+        index = shapes.cat([index, Iota(x.shape, index.dtype, axis)()], axis)
+        new = shapes.cat([new, x], axis)
+    counts = GatherDGrad(x.shape, "sum", axis)(Fill(new.shape, int64, 1)(), index)
+    combine: Any = {"amax": "max", "amin": "min"}.get(how, "sum")
+    combined = GatherDGrad(x.shape, combine, axis)(new, index)
+    if how == "mean":
+        combined = combined / algebra.clamp(counts, 1)
+    return Select()(counts > 0, combined, x)

@@ -1,0 +1,114 @@
+"""Formulas that models spell out in small ops, and that shard better as one. All are exact."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from shardsim.dtypes import Array, bool_
+from shardsim.graph.ir import Spec
+from shardsim.interop.pytorch.converters.tensors import RESHAPES
+from shardsim.interop.pytorch.steps import CONSTANT, Recording, Step, leaves
+
+_RESHAPES = RESHAPES.split()
+
+
+def fuse(recording: Recording) -> None:
+    """Changes steps in place. What they read before is left for `pruned`."""
+    pattern_of = cache(_mask_pattern)
+    for step in recording.steps:
+        if not all(isinstance(x.out, Spec) for x in (step, *leaves(step.arguments))):
+            continue
+        if _operands(step, *_RESHAPES):
+            _product_of_flattened_rows(step)
+        elif factors := _operands(step, "mul.Tensor"):
+            _rms_norm(step, *factors)
+            _rms_norm(step, *factors[::-1])
+        elif _operands(step, "scaled_dot_product_attention"):
+            _constant_mask(step, pattern_of)
+            _repeated_heads(step)
+
+
+def _operands(step: Any, *ops: str) -> list[Any]:
+    """The arguments of a step that applies one of these ops, and else none."""
+    is_match = isinstance(step, Step) and step.op.removeprefix("aten.") in ops
+    return step.arguments if is_match else []
+
+
+def _product_of_flattened_rows(step: Step) -> None:
+    """`addmm(b, x.view(-1, k), w).view(..., n)`, whose flat rows could not be cut by sequence."""
+    product = step.arguments[0]
+    if not (operands := _operands(product, "addmm", "mm")):
+        return
+    place = int(product.op == "aten.addmm")
+    rows = _operands(operands[place], *_RESHAPES)
+    if rows and (not place or operands[0].out.ndim < 2):
+        x = rows[0]
+        if x.out.shape[-1:] == operands[place].out.shape[-1:] and (
+            step.out.shape == (*x.out.shape[:-1], product.out.shape[-1])
+        ):
+            step.op, step.source = product.op, product.source
+            step.arguments = [*operands[:place], x, *operands[place + 1 :]]
+
+
+def _rms_norm(step: Step, gamma: Any, unit: Any) -> None:
+    """`gamma * (x * rsqrt(mean(x ** 2, -1) + eps))`"""
+    try:
+        x, scale = _operands(unit, "mul.Tensor")
+        (total,) = _operands(scale, "rsqrt")
+        mean, eps, alpha = _operands(total, "add.Tensor")
+        squares, (axis,), keeps, dtype = _operands(mean, "mean.dim")
+    except (ValueError, TypeError):  # some other op, or other axes
+        return
+    if (
+        _operands(squares, "pow.Tensor_Scalar") == [x, 2]
+        and (axis % x.out.ndim, keeps, dtype, type(eps), alpha)
+        == (x.out.ndim - 1, True, None, float, 1)
+        and isinstance(gamma, Step)
+        and gamma.out == Spec(x.out.shape[-1:], x.out.dtype)
+    ):
+        step.op, step.arguments = "aten.rms_norm", [x, gamma.out.shape, gamma, eps]
+
+
+def _constant_mask(step: Step, pattern_of: Callable[[Step], str | None]) -> None:
+    """A mask that hides nothing, or just the future, needs no tensor."""
+    q, k, _, mask, *_ = step.arguments
+    is_known = mask and mask.op == CONSTANT
+    pattern = pattern_of(mask) if is_known else None
+    if pattern == "open" or (pattern and mask.out.shape[-2:] == (q.out.shape[-2], k.out.shape[-2])):
+        step.arguments[3] = None
+        step.arguments[5] |= pattern == "causal"
+
+
+def _mask_pattern(mask: Step) -> str | None:
+    array: Array = mask.arguments[0]
+    seen = array if array.dtype == bool_ else array == 0
+    if seen.all():
+        return "open"
+    is_plain = array.dtype == bool_ or (seen | (array == -np.inf)).all()
+    is_causal = is_plain and (seen == np.tril(np.ones(mask.out.shape[-2:], bool_))).all()
+    return "causal" if is_causal else None
+
+
+def _repeated_heads(step: Step) -> None:
+    """Keys and values that are copied for each query of a group."""
+    found = []
+    for copies in step.arguments[1:3]:
+        x = copies
+        for ops in _RESHAPES, ["expand"], ["unsqueeze"]:
+            apart, (x, *_) = x, _operands(x, *ops) or [None]
+        if x is None or x.out.ndim != 4:
+            return
+        batch, heads, *rest = x.out.shape
+        group = copies.out.size // x.out.size
+        shapes = apart.out.shape, copies.arguments[0].out.shape, copies.out.shape
+        if shapes != (
+            (batch, heads, 1, *rest),
+            (batch, heads, group, *rest),
+            (batch, heads * group, *rest),
+        ):
+            return
+        found.append(x)
+    if step.arguments[0].out.shape[-3:-2] == step.arguments[1].out.shape[1:2]:
+        step.arguments[1:3], step.arguments[7] = found, True

@@ -1,0 +1,78 @@
+"""The job kind `hf`, on folders made here. No test asks the hub."""
+
+import json
+
+import pytest
+
+from shardsim.errors import FileError
+from shardsim.jobs.job import Job
+from shardsim.jobs.kinds import build_workload, hf
+from shardsim.jobs.training import train
+from tests.interop.architectures import tiny, torch
+
+
+def workload(folder, *overrides):
+    (file := folder / "job.yaml").write_text(
+        "model: {hf: model}\ntrain: {global_batch: 4, steps: 1}\nparallel: {devices: 2}"
+    )
+    return build_workload(Job(file, overrides))
+
+
+def configured(folder, **changes):
+    settings = tiny("GPT2LMHeadModel").config.to_dict() | {"n_layer": 1} | changes
+    (folder / "model").mkdir()
+    (folder / "model" / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "ViTForImageClassification"])
+def test_a_run_starts_from_the_saved_weights(tmp_path, name):
+    model = tiny(name)
+    model.save_pretrained(tmp_path / "model", max_shard_size="20kB")
+    made = workload(tmp_path)
+    x, labels = map(torch.tensor, made.batch(0))
+    logits = model(x).logits
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten().long())
+    assert train(made, "local").losses == pytest.approx([expected.item()], 1e-5)
+
+
+def test_a_plan_needs_only_the_configuration_and_a_run_takes_no_pickle(tmp_path):
+    configured(tmp_path, attn_implementation="someone/kernels")
+    torch.save(tiny("GPT2LMHeadModel").state_dict(), tmp_path / "model" / "pytorch_model.bin")
+    made = workload(tmp_path)
+    assert "lm_head.matmul" in [op["name"] for op in made.plan().to_dict()["ops"]]
+    with pytest.raises(FileError, match=r"job.yaml:1: .* has no model.safetensors.*Pickles"):
+        made.batch(0)
+    tiny("BertForMaskedLM").save_pretrained(tmp_path / "other")
+    (tmp_path / "other" / "model.safetensors").rename(tmp_path / "model" / "model.safetensors")
+    with pytest.raises(FileError, match="missing or of another shape"):
+        made.batch(0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides", "message"),
+    [
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, [], "never run"),
+        ({"architectures": ["pipeline"]}, [], "no model pipeline"),
+        ({"quantization_config": {"bits": 4}}, [], "is quantised"),
+        ({"n_head": 5}, [], "config.json"),
+        ({}, ["model.seq=17"], "has 16 positions, not 17"),
+        ({}, ["model.input_shape=[3]"], "reads input_ids"),
+        ({}, ["model.hf=./no/such/folder"], "neither a folder nor a model"),
+    ],
+)
+def test_refusals(tmp_path, changes, overrides, message):
+    with pytest.raises(FileError, match=message):
+        workload(configured(tmp_path, **changes), *overrides)
+
+
+def test_without_a_network(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(FileError, match=r"hub cannot be reached.*name a folder"):
+        workload(tmp_path, "model.hf=nobody/nothing")
+
+
+def test_without_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf, "find_spec", lambda name: None)
+    with pytest.raises(FileError, match=r"pip install 'shardsim\[torch\]'"):
+        workload(tmp_path)
