@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsim.api import plan
+from shardsim.api.plan import plan
 from shardsim.cost.fit import Sample, fit
 from shardsim.cost.software import Software, Validation, features
 from shardsim.errors import FileError, ShardsimError
