@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from shardsim.cli import check, execute, init, listing, plan, run, schema
+from shardsim.cli import check, execute, init, listing, plan, report, run, schema
 from shardsim.errors import PlanError, RunError, ShardsimError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command("run")(run.command)
 app.command("plan")(plan.command)
 app.command("check")(check.command)
+app.command("report")(report.command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute.command)
 app.command("list")(listing.command)
 app.command("init")(init.command)

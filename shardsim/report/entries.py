@@ -1,0 +1,126 @@
+"""What the page says of each op and each collective."""
+
+from typing import Any
+
+from shardsim.api.describe import folded_name
+from shardsim.graph.ir import Node, Value
+from shardsim.graph.source import code_at
+from shardsim.graph.state import State
+from shardsim.layout import axes as ax
+from shardsim.layout.layout import Layout
+from shardsim.planner.plan import Planned
+from shardsim.planner.sharding import cut_wholes, layouts
+from shardsim.planner.strategy import as_tuples
+from shardsim.report.ledger import Ledger, OpAccount, TransferAccount
+
+
+def entries(ledger: Ledger) -> dict[str, Any]:
+    """Ops refer to layouts by number, as most share theirs with others."""
+    numbers: dict[Layout, int] = {}
+    return {
+        "ops": [_op(ledger.planned, op, numbers) for op in ledger.ops.values()],
+        "collectives": list(map(_collective, ledger.transfers)),
+        "layouts": list(map(describe_layout, numbers)),
+    }
+
+
+def describe_layout(layout: Layout) -> dict[str, Any]:
+    """Enough for the page to work out any rank's box."""
+    return {
+        "shape": layout.shape,
+        "shard": layout.shard_shape,
+        "cuts": [cut._asdict() for cut in layout.cuts],
+        "devices": layout.devices,
+        "pending": ax.in_space(layout.pending),
+        "reduction": layout.reduction,
+        "microBatches": ax.ways(ax.in_time(layout.cut_axes)),
+    }
+
+
+def _op(planned: Planned, op: OpAccount, numbers: dict[Layout, int]) -> dict[str, Any]:
+    node, assignment = op.node, planned.assignment
+    sharding = assignment.shardings[node]
+    reads, writes = layouts(node, sharding)
+
+    def tensor(title: str, value: Value, layout: Layout) -> dict[str, Any]:
+        number = numbers.setdefault(layout, len(numbers))
+        return {"title": title, "spec": str(value.spec), "layout": number}
+
+    tensors = []
+    for i, (x, layout) in enumerate(zip(node.inputs, reads, strict=True)):
+        state = op.weights.get(i)
+        title = _short_name(state) if state else f"input {i}"
+        tensors.append(tensor(title, x, layout))
+        if state and (home := assignment.homes[stored := planned.graph.reads[state]]) != layout:
+            tensors.append(tensor(f"{title}, as stored", stored, home))
+    for i, (y, layout) in enumerate(zip(node.outputs, writes, strict=True)):
+        tensors.append(tensor(f"output {i}" if len(writes) > 1 else "output", y, layout))
+    return {
+        "name": folded_name(op.names),
+        "names": list(op.names),
+        "kind": node.op.name,
+        "strategy": as_tuples(node, sharding),
+        "cuts": _cuts(planned, node),
+        "origin": assignment.origins[node],
+        "why": _why(planned, node),
+        "source": node.source,
+        "code": code_at(node.source),
+        "stages": sorted(op.by_stage),
+        "seconds": op.seconds,
+        "tensors": tensors,
+        "collectives": [transfer.number for transfer in op.transfers],
+    }
+
+
+def _short_name(state: State) -> str:
+    return state.name.rpartition(".")[2]
+
+
+def _cuts(planned: Planned, node: Node) -> str:
+    sharding = planned.assignment.shardings[node]
+    counts = [ax.ways(ax.in_space(axes)) for axes in sharding.axes]
+    cuts = [f"{node.factors.describe(i)} {n:,} ways" for i, n in enumerate(counts) if n > 1]
+    text = f"Cuts its {' and its '.join(cuts)}." if cuts else "Nothing is cut."
+    copies = sharding.devices // ax.ways(ax.in_space(sharding.all_axes))
+    if copies > 1 and planned.options.is_planned:
+        text += f" {copies:,} ranks repeat each part."
+    if not node.op.has_expand and (wholes := cut_wholes(node, sharding)):
+        text += f" It needs its {node.factors.describe(wholes[0])} whole, so is resharded around."
+    return text
+
+
+def _why(planned: Planned, node: Node) -> str:
+    options, origin = planned.options, planned.assignment.origins[node]
+    strategy = options.strategy_of(node)
+    if options.devices == 1:
+        return "On one device there is nothing to cut."
+    if not options.is_planned:
+        return "In data_parallel mode each rank runs the whole op on values of its own."
+    if origin == "search":
+        return "The search chose it, together with the other ops' cuts, for the shortest step."
+    if strategy and strategy.is_hint:
+        return "The model places it on the job's mesh, whose sizes are the parallel keys."
+    if strategy:
+        who = "The strategy file" if origin == "file" else "A call of shard"
+        return f"{who} asks for it{f', at {strategy.source}' if strategy.source else ''}."
+    if node.op.follows or options.mesh:
+        return "It has no strategy, and takes the cuts that leave its tensors where they are."
+    return "It has no strategy, and gets the default: the batch is cut over all devices."
+
+
+def _collective(transfer: TransferAccount) -> dict[str, Any]:
+    first, owner, operand = transfer.first, transfer.owner, transfer.operand
+    weight = owner.weights.get(operand) if owner and operand is not None else None
+    return {
+        "kind": first.kind,
+        "name": folded_name(transfer.names),
+        "names": list(transfer.names),
+        "op": owner and owner.number,
+        "what": _short_name(weight) if weight else "",
+        "phase": first.phase,
+        "group": first.group_size,
+        "link": transfer.link,
+        "bytes": transfer.bytes,
+        "seconds": transfer.seconds,
+        "reason": first.reason,
+    }

@@ -1,0 +1,130 @@
+"""The ops that the user wrote, each once, with the time and the collectives that are due to it.
+
+A repeated block's op stands for all its iterations, an op's gradient counts as part of the op,
+and so does the cast of a weight that it reads.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from shardsim.cost.outline import transfer_itemsize
+from shardsim.graph.ir import Node, Repeat, Value, join
+from shardsim.graph.state import State
+from shardsim.planner.assign import is_forward
+from shardsim.planner.plan import Planned
+from shardsim.primitives.basic import Cast
+from shardsim.program.ir import Compute, Transfer
+from shardsim.program.traffic import Collective, collectives
+
+
+@dataclass(eq=False)
+class Account:
+    number: int
+    names: dict[str, None] = field(default_factory=dict)  # an ordered set
+    by_stage: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+
+    @property
+    def seconds(self) -> float:
+        """In a step, on the stage where it takes longest, with nothing fused or overlapped."""
+        return max(self.by_stage.values(), default=0.0)
+
+
+@dataclass(eq=False, kw_only=True)
+class OpAccount(Account):
+    node: Node
+    weights: dict[int, State] = field(default_factory=dict)  # by operand
+    transfers: list["TransferAccount"] = field(default_factory=list)
+
+
+@dataclass(eq=False, kw_only=True)
+class TransferAccount(Account):
+    first: Collective
+    owner: OpAccount | None
+    operand: int | None  # of the owner, if that is what moves
+    link: str
+    bytes: int = 0
+
+
+class _Use(NamedTuple):
+    op: OpAccount
+    name: str
+    operand: int | None = None
+
+
+class Ledger:
+    def __init__(self, planned: Planned) -> None:
+        self.planned = planned
+        self.ops: dict[Node, OpAccount] = {}
+        self._by_name: dict[str, _Use] = {}
+        self._by_weight: dict[int, _Use] = {}  # the first use, by a buffer's `value`
+        self._open_ops()
+        self._charge_kernels()
+        self.transfers = self._grouped_transfers()
+
+    def _open_ops(self) -> None:
+        weights = {value: state for state, value in self.planned.graph.reads.items()}
+        casts: dict[Value, Node] = {}
+        for name, node, operands in self._written():
+            if isinstance(node.op, Cast) and operands[0] in weights:
+                weights[node.outputs[0]], casts[node.outputs[0]] = weights[operands[0]], node
+                continue
+            op = self.ops.setdefault(node, OpAccount(len(self.ops), node=node))
+            op.names[name] = None
+            self._by_name[name] = _Use(op, name)
+            for i, x in enumerate(operands):
+                if x in weights:
+                    op.weights.setdefault(i, weights[x])
+                    use = self._by_weight.setdefault(id(x), _Use(op, name, i))
+                    if x in casts:
+                        self._by_name[casts[x].name] = use
+
+    def _written(self) -> Iterator[tuple[str, Node, tuple[Value, ...]]]:
+        """Each forward node's full name, and its operands as the whole graph knows them."""
+        for node in filter(is_forward, self.planned.graph.nodes):
+            if isinstance(node, Repeat):
+                outer = dict(zip(node.body.inputs, node.inputs, strict=True))
+                for own in node.body.nodes:
+                    yield join(node.name, own.name), own, tuple(outer.get(x, x) for x in own.inputs)
+            else:
+                yield node.name, node, node.inputs
+
+    def _charge_kernels(self) -> None:
+        program, seconds = self.planned.program, cache(self.planned.options.costs.seconds)
+        for section, name, one in program.walk():
+            if isinstance(one, Compute) and (use := self._by_name.get(name)):
+                use.op.by_stage[section.stage] += seconds(one) * program.runs[section]
+
+    def _grouped_transfers(self) -> list[TransferAccount]:
+        groups: dict[object, TransferAccount] = {}
+        for entry in collectives(self.planned.program):
+            moved = entry.instruction.inputs[0].value
+            use = self._by_name.get(entry.op) or self._by_weight.get(moved)
+            owner, name, operand = use or (None, entry.op, None)
+            if owner and operand is None:
+                operand = next((i for i, x in enumerate(owner.node.inputs) if id(x) == moved), None)
+            link = self.planned.estimate.link_of(entry)
+            what = entry.kind, entry.phase, entry.group_size, entry.reason, link, operand
+            key = owner or re.sub(r"\d+", "", name), what
+            if key not in groups:
+                groups[key] = TransferAccount(
+                    len(groups), first=entry, owner=owner, operand=operand, link=link
+                )
+                if owner:
+                    owner.transfers.append(groups[key])
+            group = groups[key]
+            group.names[name] = None
+            group.bytes += entry.bytes
+            group.by_stage[entry.stage] += self._seconds(entry, link) * entry.runs
+        return list(groups.values())
+
+    def _seconds(self, entry: Collective, link: str) -> float:
+        costs, one = self.planned.options.costs, entry.instruction
+        if isinstance(one, Transfer):
+            wire = costs.wire(one.move, transfer_itemsize(one, costs), self.planned.program.devices)
+        else:
+            wire = costs.send(one.inputs[0].shard_bytes, link == "inter_node")
+        return wire.seconds(costs.software)

@@ -1,0 +1,69 @@
+"""A plan as one page that needs nothing else."""
+
+from pathlib import Path
+from typing import Any
+
+from shardsim.files.units import duration, size
+from shardsim.api.forecast import forecast
+from shardsim.api.plan import Plan
+from shardsim.api.verify.run import static_findings
+from shardsim.files.text import write_text
+from shardsim.layout.drawing import COLOURS
+from shardsim.report import answer, charts
+from shardsim.report.entries import entries
+from shardsim.report.flow import flow
+from shardsim.report.ledger import Ledger
+
+FORMAT = 1
+
+
+def write_report(plan: Plan, path: str | Path, title: str = "Plan") -> None:
+    """Write the plan as a self-contained HTML page."""
+    write_text(path, render(plan, title))
+
+
+def render(plan: Plan, title: str) -> str:
+    import jinja2
+
+    loader = jinja2.PackageLoader(__package__, "assets")
+    environment = jinja2.Environment(
+        loader=loader,
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"size": size, "duration": duration}
+    environment.filters["grouped"] = "{:,.0f}".format
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    planned = plan._planned
+    ledger = Ledger(planned)
+    return environment.get_template("page.html").render(
+        asset=lambda name: loader.get_source(environment, name)[0],
+        title=title,
+        format=FORMAT,
+        options=planned.options,
+        parallel=planned.parallel,
+        search=planned.search,
+        estimate=forecast(planned),
+        findings=static_findings(planned),
+        bottleneck=answer.bottleneck(ledger),
+        traffic=answer.traffic(ledger),
+        data=page_data(ledger),
+    )
+
+
+def page_data(ledger: Ledger) -> dict[str, Any]:
+    """What the page's scripts draw."""
+    options, estimate = ledger.planned.options, ledger.planned.estimate
+    return {
+        "stageDevices": options.stage_devices,
+        "nodeDevices": options.costs.cluster.devices_per_node,
+        "limit": options.memory_limit,
+        "colours": COLOURS,
+        "links": answer.LINKS,
+        "graph": flow(ledger),
+        "timeline": charts.timeline(estimate),
+        "memory": charts.memory(estimate),
+        **entries(ledger),
+    }
