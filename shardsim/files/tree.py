@@ -121,6 +121,7 @@ class _Reader:
     def section(self, depth: int) -> Section:
         section, merged = Section(), []
         for event in self.members():
+            place = self.place(event.start_mark.line)
             if not isinstance(event, yaml.ScalarEvent):
                 raise self.error(event, "a key is plain text; put this one in quotes.")
             self.node(event, depth)
@@ -132,7 +133,7 @@ class _Reader:
             elif key in section:
                 raise self.error(event, f"duplicate key {key!r}, first at {section.places[key]}.")
             else:
-                section.put(key, value, self.place(event.start_mark.line))
+                section.put(key, value, place)
         for other in merged:
             for key in other:
                 if key not in section:
