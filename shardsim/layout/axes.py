@@ -20,12 +20,16 @@ class Axis(NamedTuple):
     def span(self) -> int:
         return self.stride * self.size
 
+    @property
+    def is_time(self) -> bool:
+        return self.stride >= TIME
+
     def coordinate(self, rank: Any) -> Any:
         """Of a virtual rank, or of an array of them."""
-        return (rank if self.stride == TIME else rank % TIME) // self.stride % self.size
+        return (rank if self.is_time else rank % TIME) // self.stride % self.size
 
     def __repr__(self) -> str:
-        return f"{self.size}@{'time' if self.stride == TIME else self.stride}"
+        return f"{self.size}@{'time' if self.is_time else self.stride}"
 
 
 Axes: TypeAlias = tuple[Axis, ...]
@@ -98,7 +102,7 @@ def independent(axis: Axis, others: Iterable[Axis]) -> bool:
     return all(
         axis.stride % other.span == 0
         or other.stride % axis.span == 0
-        or (axis.stride == TIME) != (other.stride == TIME)
+        or axis.is_time != other.is_time
         for other in others
     )
 
@@ -126,8 +130,8 @@ def split(axes: Axes, major: int) -> tuple[Axes, Axes] | None:
 
 
 def in_space(axes: Axes) -> Axes:
-    return tuple(axis for axis in axes if axis.stride != TIME)
+    return tuple(axis for axis in axes if not axis.is_time)
 
 
 def in_time(axes: Axes) -> Axes:
-    return tuple(axis for axis in axes if axis.stride == TIME)
+    return tuple(axis for axis in axes if axis.is_time)

@@ -63,19 +63,19 @@ class Cell:
                 path=self._path(current),
                 owner=self,
                 stage=outer.stage if self._stage is None else self._stage,
-                recompute=outer.recompute or (object() if self._is_recomputed(current) else None),
+                recompute=self._region(current),
             ),
             repeatable() if self._is_block else nullcontext(),
         ):
             return self._construct(inputs, keywords)
 
-    def _is_recomputed(self, current: trace.Trace) -> bool:
-        by_request = {
-            "full": self._is_block,
-            "products": self._is_block,
-            "selective": self.cheap_to_recompute,
-        }
-        return self._recompute or by_request.get(current.recompute, False)
+    def _region(self, current: trace.Trace) -> object:
+        """What is recomputed together: the outermost such cell, within one pipeline stage."""
+        outer = current.scope.recompute
+        if outer and self._stage is None:
+            return outer
+        by_request = {"full": self._is_block, "selective": self.cheap_to_recompute}
+        return object() if outer or self._recompute or by_request.get(current.recompute) else None
 
     def _construct(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         dtype, pins = self._float_type, self._parameter_pins

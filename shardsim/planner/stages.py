@@ -58,7 +58,13 @@ def layer_starts(nodes: Sequence[_Top], chunks: int) -> list[int]:
     blocks = [i for i, node in enumerate(nodes) if isinstance(node, Repeat)]
     if len(blocks) >= chunks:
         return blocks
-    return [i for i, node in enumerate(nodes) if isinstance(node, Repeat) or node.op.is_contraction]
+    firsts: dict[object, int] = {}  # what is recomputed together stays together
+    starts = []
+    for i, node in enumerate(nodes):
+        first = firsts.setdefault(node.scope.recompute or node, i)
+        if isinstance(node, Repeat) or node.op.is_contraction:
+            starts.append(i if isinstance(node, Repeat) else first)
+    return sorted(set(starts))
 
 
 def _annotated(forward: Sequence[_Top], options: Options) -> dict[_Top, int]:
@@ -115,7 +121,7 @@ def _layers_per_chunk(
         if len(wish) != chunks or sum(wish) != layers or min(wish) < 1:
             raise PlanError(
                 f"stage_layers {list(wish)} must be {chunks} positive counts that add up to the "
-                f"model's {layers} layers, such as {_balanced([1.0] * layers, chunks)}."
+                f"model's {layers} layers, such as {balanced([1.0] * layers, chunks)}."
             )
         return wish
     if (
@@ -124,7 +130,7 @@ def _layers_per_chunk(
         and all(isinstance(nodes[i], Repeat) for i in starts)
     ):
         return [layers // chunks] * chunks
-    price, divide = options.costs.seconds, _balanced
+    price, divide = options.costs.seconds, balanced
     if wish == "greedy":
         price, divide = options.costs.forward_products, _greedy
     seconds: Counter[_Top] = Counter()
@@ -147,7 +153,7 @@ def _fewer_stages(devices: int, layers: int) -> int:
     return max(count for count in range(1, max(layers, 1) + 1) if devices % count == 0)
 
 
-def _balanced(costs: Sequence[float], parts: int) -> list[int]:
+def balanced(costs: Sequence[float], parts: int) -> list[int]:
     """Sizes of consecutive parts whose dearest is as cheap as can be, found by bisection."""
 
     def sizes(limit: float) -> list[int]:
@@ -169,10 +175,11 @@ def _balanced(costs: Sequence[float], parts: int) -> list[int]:
 
 
 def _pulled(nodes: Sequence[_Top], chunks: dict[_Top, int]) -> dict[Value, int]:
-    """Put each node that has no chunk yet with its first user. Returns where each value lies."""
+    """Put each node that has no chunk yet with its earliest user. Returns where each value lies."""
     where: dict[Value, int] = {}
     for node in reversed(nodes):
         wanted = (where[y] for y in node.outputs if y in where)
         chunk = chunks.setdefault(node, min(wanted, default=0))
-        where.update(dict.fromkeys(node.inputs + node.outputs, chunk))
+        where.update((x, min(chunk, where.get(x, chunk))) for x in node.inputs)
+        where.update(dict.fromkeys(node.outputs, chunk))
     return where

@@ -193,3 +193,29 @@ def test_tensor_parallelism_finds_its_own_cuts_in_any_cell():
     )
     products = [op["strategy"] for op in plan.to_dict()["ops"] if op["op"] == "MatMul"]
     assert products == [[[2, 1], [1, 2]], [[2, 2], [2, 1]]] * 2
+
+
+def test_what_two_stages_need_of_the_inputs_is_made_on_the_earlier():
+    stack = Stack((6, 6), loss=lambda y: y)
+
+    def net(x):
+        squared = x * x
+        return stack.blocks[1](stack.blocks[0](x) + 1).sum() + (
+            stack(x) * squared
+        ).sum(), squared + 1
+
+    both = ms.value_and_grad(net, None, stack.trainable_params(), has_aux=True)
+    checked_plan(both, X, devices=2, parallel={"pp": 2, "micro_batch": 1})
+
+
+def test_recomputation_stops_at_a_stage_boundary():
+    net = Stack((6, 6)).recompute()
+    net.blocks = nn.SequentialCell([nn.Dense(4, 4, dtype=ms.float64), nn.Tanh(), Block(6, 0)])
+    net.blocks[0].pipeline_stage = net.blocks[1].pipeline_stage = 0
+    net.blocks[2].pipeline_stage = 1
+    checked_plan(with_gradients(net), X, devices=2, parallel={"pp": 2, "micro_batch": 1})
+
+
+def test_a_reshape_may_split_the_batch_under_micro_batches():
+    net = ms.grad(lambda x: (x + 1).reshape(2, -1).tanh().sum())
+    checked_plan(net, normal(6, 4), devices=5, parallel={"cp": 5, "micro_batch": 1})
