@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from shardsim.api.forecast import forecast
+from shardsim.files.units import duration, size
 from shardsim.graph.ir import Node
 from shardsim.planner.plan import Planned
 from shardsim.planner.sharding import cut_wholes, layouts
@@ -127,19 +128,6 @@ def _memory(planned: Planned, estimate: dict[str, Any]) -> Iterator[str]:
 
 def _likely(ends: Sequence[float] | None, spelled: Callable[[float], str]) -> str:
     return f" (likely {spelled(ends[0])} to {spelled(ends[1])})" if ends else ""
-
-
-def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if nbytes < 1024 or unit == "TiB":
-            break
-        nbytes /= 1024
-    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:,.1f} {unit}"
-
-
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:,.2f} {unit}"
 
 
 def _cuts(strategy: list[list[int]]) -> str:

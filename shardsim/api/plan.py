@@ -14,12 +14,13 @@ from shardsim.common.tensor import Tensor
 from shardsim.common.tree import tensors_in, with_tensors
 from shardsim.dtypes import Array
 from shardsim.errors import LimitError, ShapeError
-from shardsim.graph.ir import Spec
+from shardsim.graph.ir import Graph, Spec
 from shardsim.graph.source import user_line
 from shardsim.graph.trace import as_value, data_of
 from shardsim.planner.dimensions import batch_size
 from shardsim.planner.plan import Planned, make_plan
-from shardsim.planner.request import keys_of, options_for
+from shardsim.planner.request import Parallel, keys_of, options_for
+from shardsim.planner.search.auto import auto_plan
 from shardsim.runtime.session import Session
 from shardsim.runtime.workers import start_workers
 
@@ -82,7 +83,9 @@ class Plan:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
+        if error:  # wait for no device: they are freed once no parameter lives there
+            self._session = None
         self.close()
 
     def _arrays(self, inputs: Sequence[Any]) -> list[Array]:
@@ -152,6 +155,16 @@ def plan(
 
 def plan_for(setup: Setup) -> Plan:
     request = setup.request
+    if request.mode == "auto":
+        traces: dict[Graph, Traced] = {}
+
+        def trace(keys: Parallel) -> Graph:
+            traced = setup.trace(keys)
+            traces[traced.graph] = traced
+            return traced.graph
+
+        planned = auto_plan(request, trace)
+        return Plan(setup, traces[planned.graph], planned)
     traced = setup.trace(request.parallel)
     options = options_for(request, request.parallel, batch_size(traced.graph))
     planned = make_plan(traced.graph, options)

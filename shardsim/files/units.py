@@ -31,6 +31,19 @@ def parse_flops(value: object) -> float:
     return _quantity(value, _flops_in, "a rate, such as 312 TFLOP/s")
 
 
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 1024 or unit == "TiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:,.1f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:,.2f} {unit}"
+
+
 def _quantity(value: object, scale_of: Callable[[str], float | None], expected: str) -> float:
     text = str(value).strip()
     if match := _QUANTITY.fullmatch(text):

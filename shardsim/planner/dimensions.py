@@ -57,6 +57,12 @@ class Dimensions:
             sharding = sharding._replace(units=tuple(units))
         return sharding
 
+    def can_be_timed(self) -> bool:
+        try:
+            return bool(self._timed)
+        except PlanError:
+            return False
+
     def along(self, dim: int) -> dict[Node, int]:
         """For each op that has it, the factor that dimension `dim` of the arguments becomes."""
         size = next((x.shape[dim] for x in self.graph.arguments if x.ndim > dim), None)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardsim.cost.simulate import Estimate, simulate
 from shardsim.graph.ir import Graph, Node
@@ -11,9 +11,24 @@ from shardsim.planner.assign import Assignment, assign, given_cuts
 from shardsim.planner.lower import lower
 from shardsim.planner.options import Mesh, Options
 from shardsim.planner.propagate import propagate
-from shardsim.planner.search.per_op import Certificate, search
+from shardsim.planner.search.per_op import fastest_cuts
 from shardsim.planner.sharding import Sharding
 from shardsim.program.ir import Program
+
+
+class Certificate(NamedTuple):
+    seconds: float
+    objective: float
+    lower_bound: float
+
+
+class Contender(NamedTuple):
+    """A plan that the search simulated, and that fits."""
+
+    parallel: dict[str, Any]
+    step_seconds: float
+    peak_bytes: int
+    objective: float | None  # None for the plan of semi_auto, which is scored for comparison
 
 
 @dataclass
@@ -24,6 +39,7 @@ class Planned:
     program: Program
     search: Certificate | None = None
     parallel: dict[str, Any] = field(default_factory=dict)  # the job keys that apply
+    contenders: list[Contender] = field(default_factory=list)  # fastest first, so this plan
 
     @property
     def fits(self) -> bool:
@@ -35,6 +51,7 @@ class Planned:
 
 
 def make_plan(graph: Graph, options: Options) -> Planned:
+    """With the outer choices as given. Auto mode, which makes them, is in `search.auto`."""
     has_hints = any(node.strategy and node.strategy.is_hint for node in graph.distinct_nodes())
     if options.mode == "semi_auto" and has_hints and not options.mesh:
         options = replace(options, mesh=Mesh(dp=options.stage_devices))
@@ -43,13 +60,8 @@ def make_plan(graph: Graph, options: Options) -> Planned:
     if options.mode == "auto" and options.propagates and given:
         return realise(graph, options, given, propagate(graph, options, given))
     # Tensor parallelism says how many ways to cut, not where: without strategies, search that.
-    is_open = options.mode == "auto" or (options.mesh and options.mesh.tp > 1 and not given)
-    if not is_open:
-        return realise(graph, options, given, {})
-    searched, certificate = search(graph, options, given)
-    planned = realise(graph, options, given, searched)
-    planned.search = certificate if options.mode == "auto" else None
-    return planned
+    is_open = options.mesh and options.mesh.tp > 1 and not given
+    return realise(graph, options, given, fastest_cuts(graph, options) if is_open else {})
 
 
 def realise(

@@ -64,6 +64,7 @@ class Request:
     split_inputs: bool = False
     admits: Admits | None = None
     time_limit: float | None = None  # of the search, in seconds
+    top: int = 0  # the search ranks at least this many plans, if there are as many
     progress: Callable[[str], None] | None = None  # hears how a search is getting on
 
     def __post_init__(self) -> None:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from shardsim.api.describe import size
 from shardsim.api.plan import MAX_DEVICES_TO_RUN, Plan, plan, plan_for
 from shardsim.api.request import Setup
 from shardsim.api.verify.compare import compare, is_explicit_collective
@@ -19,6 +18,7 @@ from shardsim.api.verify.waste import waste, written_nodes
 from shardsim.api.verify.widen import wide_array, wide_plan
 from shardsim.dtypes import Array, float64, is_float
 from shardsim.errors import ArgumentError, PlanError, TraceError
+from shardsim.files.units import size
 from shardsim.graph import random, trace
 from shardsim.graph.ir import Graph, Spec
 from shardsim.layout import axes as ax

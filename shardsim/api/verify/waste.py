@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from math import prod
 
-from shardsim.api.describe import size
 from shardsim.api.verify.report import Finding
+from shardsim.files.units import size
 from shardsim.graph.ir import Node
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout

@@ -1,62 +1,227 @@
-"""The ways in which one op may be cut."""
+"""The ways in which each op may be cut: on a mesh, or tiled freely."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
 from itertools import permutations
+from math import isqrt
+from typing import NamedTuple
 
-from shardsim.graph.factors import Factors
+from shardsim.graph.factors import Dims, Factors, factors_in
 from shardsim.graph.ir import Node
 from shardsim.layout import axes as ax
+from shardsim.layout.axes import Axes
 from shardsim.planner.options import Options
-from shardsim.planner.sharding import Sharding
+from shardsim.planner.search.eliminate import Network
+from shardsim.planner.search.terms import Terms
+from shardsim.planner.sharding import Sharding, distributed
+
+_MOST_CANDIDATES = 2500  # over all ops, unless even the coarsest tilings are more
+_MOST_WORK = 10**7
+_SHARED = 4  # an op with more neighbours than this, and no weight behind it, makes a mask
 
 
-def candidates(
-    node: Node, options: Options, batch: int | None, context: int | None
-) -> list[Sharding]:
-    """`batch` and `context` are the op's factors that data and context parallelism cut."""
-    factors, devices = node.factors, options.stage_devices
-    cuttable = tuple(
-        f
-        for f, size in enumerate(factors.sizes)
-        if size > 1 and (f not in factors.whole or node.op.has_expand)
+class Grain(NamedTuple):
+    """Free tilings have at most this many axes, which meet only at these strides."""
+
+    axes: int
+    seams: tuple[int, ...]
+
+
+class Candidates:
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+
+    def of(
+        self, options: Options, given: dict[Node, Sharding], is_relaxed: bool = False
+    ) -> list[list[Sharding]]:
+        """Per variable. `is_relaxed` allows what either value of `sequence_parallel` would."""
+        if options.mesh:
+            found = [self._on_mesh(node, options, is_relaxed) for node in self.terms.ops]
+            return self._allowed(found, options, given)
+        devices = options.stage_devices
+        for grain in _grains(devices, options.costs.cluster.devices_per_node):
+            found, total = [], 0
+            for node in self.terms.ops:
+                cuttable = () if node in given else _cuttable(node)
+                found.append(_tilings(node.factors, cuttable, devices, grain))
+                total += len(found[-1])
+                if total > _MOST_CANDIDATES and grain.axes > 1:
+                    break
+            else:
+                found = self._allowed(found, options, given)
+                network = Network(list(map(len, found)), self.terms.pairs)
+                if network.is_exact and network.work <= _MOST_WORK:
+                    break
+        return found
+
+    @cached_property
+    def sequence(self) -> dict[Node, int]:
+        """Dimension 1 of the arguments, unless that is features, which the first product sums."""
+        along = self.terms.dimensions.along(1)
+        first = next((node for node in along if node.op.is_contraction), None)
+        return {} if first is None or along[first] in first.factors.reduced else along
+
+    @cached_property
+    def experts(self) -> dict[Node, int]:
+        """The products with a stack of weights, and the factor that picks one for each input."""
+        found = {}
+        for node in self.terms.ops:
+            tensors = node.factors.inputs + node.factors.outputs
+            is_weighted = any(self.terms.roles.get(x) == "weight" for x in node.inputs)
+            if node.op.is_contraction and is_weighted:
+                common = set.intersection(*map(factors_in, tensors)) & set(_cuttable(node))
+                found.update((node, f) for f in common - {self.terms.dimensions.batch.get(node)})
+        return found
+
+    def _allowed(
+        self, found: list[list[Sharding]], options: Options, given: dict[Node, Sharding]
+    ) -> list[list[Sharding]]:
+        allowed = []
+        for variable, (node, own) in enumerate(zip(self.terms.ops, found, strict=True)):
+            whole = Sharding.uncut(node.factors, options.stage_devices)
+            if variable in self._masks:  # replicated, so that it does not tie all layers together
+                own = own[:1] if options.mesh else [whole]
+            own = [one for one in own if _can_be_written(node, one)]
+            if options.admits:
+                own = [one for one in own if options.admits(node, one)]
+            allowed.append([given[node]] if node in given else own or [whole])
+        return allowed
+
+    @cached_property
+    def _masks(self) -> set[int]:
+        terms = self.terms
+        pairs = {(min(pair), max(pair)) for pair in terms.pairs if pair[0] != pair[1]}
+        degrees = Counter(variable for pair in pairs for variable in pair)
+        weighted = {terms.variable(port) for weight in terms.weights for port in weight.reads}
+        for source, target, _ in terms.edges:  # in the order of the graph
+            if (
+                terms.variable(source) in weighted
+                and not target.node.parent
+                and not target.is_settled
+            ):
+                weighted.add(terms.variable(target))
+        return {variable for variable, n in degrees.items() if n > _SHARED} - weighted
+
+    def _on_mesh(self, node: Node, options: Options, is_relaxed: bool) -> list[Sharding]:
+        """Data and context parallelism have their factors. The search places tp, and ep."""
+        assert options.mesh
+        dp, cp, tp = options.mesh.axes
+        batch = self.terms.dimensions.batch.get(node)
+        context = (self.sequence or (self._second if cp else {})).get(node)
+        base = Sharding.uncut(node.factors, options.stage_devices)
+        for factor, axes in (batch, dp), (context, cp):
+            if factor is not None and not base.axes[factor]:
+                base = base.with_axes(factor, axes)
+
+        tokens = batch if context is None else context
+        inner = [f for f in _cuttable(node) if f not in (batch, context)]
+        found = []
+        for start in self._with_experts(node, base, options):
+            cut = _further(start, tp, inner, node.factors)
+            if node.op.is_contraction:
+                found += cut or [start]
+                continue
+            by_token = _further(
+                start, tp, (f for f in _cuttable(node) if f == tokens), node.factors
+            )
+            by_token = [one for one in by_token if _can_be_written(node, one)]
+            if is_relaxed:
+                found += [start, *by_token, *cut]
+            else:
+                found += [*(options.sequence_parallel and by_token or [start]), *cut]
+        return found
+
+    @cached_property
+    def _second(self) -> dict[Node, int]:
+        return self.terms.dimensions.along(1)
+
+    def _with_experts(self, node: Node, base: Sharding, options: Options) -> list[Sharding]:
+        """The inner part of dp leaves the batch for the experts: in their products, and nearby."""
+        mesh, batch = options.mesh, self.terms.dimensions.batch.get(node)
+        if not mesh or mesh.ep == 1 or batch is None:
+            return [base]
+        edp, ep = ax.split(mesh.axes[0], mesh.dp // mesh.ep) or ((), ())
+        rest = base.with_axes(batch, edp)
+        if node in self.experts:
+            return [rest.with_axes(self.experts[node], ep)]
+        counts = {own.factors.sizes[factor] for own, factor in self.experts.items()}
+        alike = (f for f in _cuttable(node) if node.factors.sizes[f] in counts and not base.axes[f])
+        return [base, *(rest.with_axes(f, ep) for f in alike if f != batch)]
+
+
+def _further(base: Sharding, axes: Axes, among: Iterable[int], factors: Factors) -> list[Sharding]:
+    """With `axes` on one of these factors, where that leaves no rank idle."""
+    cuts = ((f, ax.merged(base.axes[f] + axes)) for f in among if axes)
+    return [base.with_axes(f, own) for f, own in cuts if ax.ways(own) <= factors.sizes[f]]
+
+
+def _cuttable(node: Node) -> tuple[int, ...]:
+    """The factors that a strategy can name and the op can work under, the batch first."""
+    return _cuttable_factors(
+        node.factors, tuple(node.op.strategy_dims(node.factors)), node.op.has_expand
     )
-    if options.mesh is None:
-        return _tilings(factors, cuttable, devices)
-    dp, cp, tp = options.mesh.axes
-    base = Sharding.uncut(factors, devices)
-    for factor, axes in (batch, dp), (context, cp):
-        if factor is not None and not base.axes[factor]:
-            base = base.with_axes(factor, axes)
-    is_shared = node.op.is_contraction or not options.sequence_parallel
-    free = [f for f in cuttable if tp and not (is_shared and f in (batch, context))]
-    found = [base.with_axes(f, ax.merged(base.axes[f] + tp)) for f in free]
-    return found if found and node.op.is_contraction else [base, *found]
 
 
-@cache
-def _tilings(factors: Factors, cuttable: tuple[int, ...], devices: int) -> list[Sharding]:
+@lru_cache(maxsize=1 << 12)
+def _cuttable_factors(factors: Factors, named: tuple[Dims, ...], expands: bool) -> tuple[int, ...]:
+    usable = {f for dims in named for f in factors_in(dims) if expands or f not in factors.whole}
+    large = (f for f in usable if factors.sizes[f] > 1)
+    return tuple(sorted(large, key=lambda f: (f != factors.batch, f)))
+
+
+def _can_be_written(node: Node, sharding: Sharding) -> bool:
+    """A strategy gives a dimension's axes, which its factors then use up in turn."""
+    return all(
+        ax.merged(axes) == sharding.axes[factor]
+        for dims in node.op.strategy_dims(node.factors)
+        for dim in dims
+        if len(dim.factors) > 1
+        for factor, axes in distributed(
+            ax.merged(a for f in dim.factors for a in sharding.axes[f]), dim, node.factors
+        )
+    )
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _grains(devices: int, node: int) -> list[Grain]:
+    """From the finest to the coarsest. One seam lies at the node's edge, or else near the middle."""
+    seams = tuple(divisors(devices)[1:-1])
+    wish = node if devices > node else isqrt(devices)
+    one = tuple(seam for seam in seams if seam <= wish)[-1:] or seams[:1]
+    grains = Grain(len(seams) + 1, seams), Grain(2, seams), Grain(2, one), Grain(1, ())
+    return list(dict.fromkeys(grains))
+
+
+@lru_cache(maxsize=1 << 12)
+def _tilings(
+    factors: Factors, cuttable: tuple[int, ...], devices: int, grain: Grain
+) -> list[Sharding]:
     """Each tile shape in each order of its factors on the flat rank; repeats are one more factor."""
     found = []
-    for count in range(1, len(cuttable) + 2):
-        for sizes in _factorisations(devices, count):
+    for count in range(1, min(len(cuttable) + 1, grain.axes) + 1):
+        for grid in _grids(devices, count, grain.seams):
             for order in permutations((*cuttable, None), count):
-                sharding = Sharding.uncut(factors, devices)
-                for factor, axis in zip(order, ax.grid(sizes), strict=True):
-                    if factor is not None:
-                        if axis.size > factors.sizes[factor]:
-                            break
-                        sharding = sharding.with_axes(factor, (axis,))
-                else:
-                    found.append(sharding)
-    return found or [Sharding.uncut(factors, devices)]
+                cuts = {f: axis for f, axis in zip(order, grid, strict=True) if f is not None}
+                if all(axis.size <= factors.sizes[f] for f, axis in cuts.items()):
+                    axes = (
+                        ax.merged([cuts[f]] if f in cuts else []) for f in range(len(factors.sizes))
+                    )
+                    found.append(Sharding(tuple(axes), devices))
+                if len(found) > _MOST_CANDIDATES:
+                    return found
+    return found
 
 
-def _factorisations(number: int, count: int) -> Iterator[tuple[int, ...]]:
-    """Ordered, into `count` numbers above 1."""
+def _grids(span: int, count: int, seams: tuple[int, ...]) -> Iterator[Axes]:
     if count == 1:
-        yield from [(number,)] * (number > 1)
+        yield (ax.Axis(1, span),)
         return
-    for first in range(2, number // 2 + 1):
-        if number % first == 0:
-            yield from ((first, *rest) for rest in _factorisations(number // first, count - 1))
+    for seam in seams:
+        if seam < span and span % seam == 0:
+            outer = ax.Axis(seam, span // seam)
+            yield from ((outer, *rest) for rest in _grids(seam, count - 1, seams))

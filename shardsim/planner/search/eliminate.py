@@ -1,8 +1,13 @@
-"""Minimising a sum of tables over discrete variables, by variable elimination."""
+"""Minimising a sum of tables over discrete variables, by variable elimination.
 
-from collections import defaultdict
-from collections.abc import Sequence
+All tables lie end to end in one vector, so that costs are mixed by plain arithmetic, and the order
+of elimination is worked out once for any number of such vectors.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from heapq import heapify, heappop, heappush
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -10,86 +15,152 @@ import numpy as np
 
 from shardsim.dtypes import Array
 
-TABLE_GUARD = 1 << 24
-
-
-class Table(NamedTuple):
-    variables: tuple[int, ...]  # ascending, one per axis
-    costs: Array
+TABLE_GUARD = 1 << 22
+Scope = tuple[int, ...]  # a table's variables, ascending
 
 
 class Solution(NamedTuple):
-    choices: list[int]
+    choices: Array
     cost: float
     lower_bound: float  # equal to `cost` unless a table would have passed the guard
 
 
-def minimise(sizes: Sequence[int], tables: Sequence[Table], guard: int = TABLE_GUARD) -> Solution:
-    """Eliminates the variable with the smallest table first; ties go to the first candidate.
+class _Merge(NamedTuple):
+    """Adds up tables, each given with its shape in the sum, and minimises along one axis."""
 
-    Past the guard a variable's tables are minimised in separate groups (Dechter's mini-buckets),
-    which gives a lower bound in place of the optimum.
-    """
-    holding: dict[int, dict[int, Table]] = defaultdict(dict)
-
-    def add(table: Table) -> None:
-        for variable in table.variables:
-            holding[variable][id(table)] = table
-
-    def width(variable: int) -> int:
-        return prod(sizes[v] for v in _scope(list(holding[variable].values())))
-
-    for table in tables:
-        add(Table(*table))
-    queue = [(width(variable), variable) for variable in range(len(sizes))]
-    heapify(queue)
-    buckets: dict[int, list[Table]] = {}
-    bound = sum(float(table.costs) for table in tables if not table.variables)
-    while queue:
-        expected, variable = heappop(queue)
-        if variable in buckets or expected != width(variable):
-            continue
-        bucket = buckets[variable] = list(holding.pop(variable).values())
-        for table in bucket:
-            for other in set(table.variables) - {variable}:
-                del holding[other][id(table)]
-        for group in _groups(bucket, sizes, guard):
-            scope = _scope(group)
-            total = sum(_spread(table, scope, sizes) for table in group)
-            least = np.min(total, axis=scope.index(variable))
-            add(Table(tuple(v for v in scope if v != variable), least))
-            bound += float(least) if len(scope) == 1 else 0.0
-        for other in set(_scope(bucket)) - {variable}:
-            heappush(queue, (width(other), other))
-
-    choices = [0] * len(sizes)
-    for variable, bucket in reversed(buckets.items()):
-        costs = np.zeros(sizes[variable])
-        for table in bucket:
-            costs += table.costs[
-                tuple(slice(None) if v == variable else choices[v] for v in table.variables)
-            ]
-        choices[variable] = int(costs.argmin())
-    cost = sum(float(t.costs[tuple(choices[v] for v in t.variables)]) for t in tables)
-    return Solution(choices, cost, cost if np.isclose(bound, cost, rtol=1e-9, atol=0) else bound)
+    terms: list[tuple[int, list[int]]]
+    axis: int
+    size: int
 
 
-def _scope(tables: Sequence[Table]) -> list[int]:
-    return sorted({variable for table in tables for variable in table.variables})
+class Network:
+    """A table for each variable, and one for each pair of neighbours."""
 
+    def __init__(
+        self, sizes: Sequence[int], pairs: Iterable[tuple[int, int]], guard: int = TABLE_GUARD
+    ) -> None:
+        self.sizes, self.guard = sizes, guard
+        joint = {(min(a, b), max(a, b)) for a, b in pairs if a != b and sizes[a] > 1 < sizes[b]}
+        self.scopes: list[Scope] = [*((v,) for v in range(len(sizes))), *sorted(joint)]
+        *starts, self.length = accumulate(map(self._size, self.scopes), initial=0)
+        self._starts = dict(zip(self.scopes, starts, strict=True))
+        rows = [
+            (start, s[0], s[-1], sizes[s[-1]] * (len(s) - 1)) for s, start in self._starts.items()
+        ]
+        self._addresses = np.array(rows, np.int64).reshape(-1, 4).T
 
-def _spread(table: Table, scope: list[int], sizes: Sequence[int]) -> Array:
-    return table.costs.reshape([sizes[v] if v in table.variables else 1 for v in scope])
+    def table(self, costs: Array, *scope: int) -> Array:
+        """A view of one table."""
+        start = self._starts[scope]
+        return costs[start : start + self._size(scope)].reshape([self.sizes[v] for v in scope])
 
-
-def _groups(bucket: list[Table], sizes: Sequence[int], guard: int) -> list[list[Table]]:
-    groups: list[list[Table]] = []
-    for table in sorted(bucket, key=lambda table: -table.costs.size):
-        for group in groups:
-            joint = prod(sizes[v] for v in _scope([*group, table]))
-            if joint <= max(guard, group[0].costs.size):
-                group.append(table)
-                break
+    def add(self, costs: Array, a: int, b: int, table: Array) -> None:
+        """`table` has a row for each choice of `a`, and a column for each of `b`."""
+        if a == b:
+            self.table(costs, a)[:] += table.diagonal()
+        elif 1 in table.shape:
+            self.table(costs, b if len(table) == 1 else a)[:] += table.ravel()
         else:
-            groups.append([table])
-    return groups
+            self.table(costs, min(a, b), max(a, b))[:] += table if a < b else table.T
+
+    def entries(self, choices: Array) -> Array:
+        """The one place in each table that these choices pay."""
+        start, first, last, stride = self._addresses
+        return start + choices[first] * stride + choices[last]
+
+    def floor(self, costs: Array) -> Array:
+        """The sum of each table's least entry: a bound that needs no search."""
+        return np.minimum.reduceat(costs, self._addresses[0], axis=-1).sum(-1)
+
+    @property
+    def work(self) -> int:
+        """The table entries that one solution goes through."""
+        return sum(merge.size for merge in self._order[0])
+
+    @property
+    def is_exact(self) -> bool:
+        return len(self._order[0]) == len(self.sizes)
+
+    def minimise(self, costs: Array) -> Solution:
+        """Ties go to the earlier choice."""
+        merges, buckets = self._order
+        tables = [costs[start : start + self._size(s)] for s, start in self._starts.items()]
+        bound = 0.0
+        for terms, axis, _ in merges:
+            total = tables[terms[0][0]].reshape(terms[0][1])
+            for number, shape in terms[1:]:
+                total = total + tables[number].reshape(shape)
+            tables.append(total.min(axis))
+            if total.ndim == 1:
+                bound += float(tables[-1])
+
+        chosen = [0] * len(self.sizes)
+        for variable, bucket in reversed(buckets.items()):
+            if self.sizes[variable] > 1:
+                own = sum(
+                    tables[number].reshape([self.sizes[v] for v in scope])[
+                        tuple([slice(None) if v == variable else chosen[v] for v in scope])
+                    ]
+                    for number, scope in bucket.items()
+                )
+                chosen[variable] = int(np.argmin(own))
+        choices = np.array(chosen, np.int64)
+        cost = float(costs[self.entries(choices)].sum())
+        return Solution(choices, cost, cost if self.is_exact else min(bound, cost))
+
+    @cached_property
+    def _order(self) -> tuple[list[_Merge], dict[int, dict[int, Scope]]]:
+        """The merges, and the tables that hold each variable when its turn comes.
+
+        The variable with the smallest table goes first. Past the guard its tables are minimised in
+        separate groups (Dechter's mini-buckets), which gives a lower bound in place of the optimum.
+        """
+        holding: list[dict[int, Scope]] = [{} for _ in self.sizes]
+        for number, scope in enumerate(self.scopes):
+            for variable in scope:
+                holding[variable][number] = scope
+        widths = [self._size(_union(own.values())) for own in holding]
+        queue = [(width, variable) for variable, width in enumerate(widths)]
+        heapify(queue)
+        merges: list[_Merge] = []
+        buckets: dict[int, dict[int, Scope]] = {}
+        while queue:
+            width, variable = heappop(queue)
+            if variable in buckets or width != widths[variable]:
+                continue
+            bucket = buckets[variable] = holding[variable]
+            for group in self._groups(bucket):
+                scope = _union(group.values())
+                rest = tuple(v for v in scope if v != variable)
+                for other in rest:
+                    for number in group:
+                        holding[other].pop(number, None)
+                    holding[other][len(self.scopes) + len(merges)] = rest
+                terms = [
+                    (number, [self.sizes[v] if v in own else 1 for v in scope])
+                    for number, own in reversed(group.items())
+                ]
+                merges.append(_Merge(terms, scope.index(variable), self._size(scope)))
+            for other in _union(bucket.values()):
+                widths[other] = self._size(_union(holding[other].values()))
+                heappush(queue, (widths[other], other))
+        return merges, buckets
+
+    def _groups(self, bucket: dict[int, Scope]) -> list[dict[int, Scope]]:
+        groups: list[dict[int, Scope]] = []
+        for number, scope in sorted(bucket.items(), key=lambda item: -self._size(item[1])):
+            for group in groups:
+                before = _union(group.values())
+                if self._size(_union([before, scope])) <= max(self.guard, self._size(before)):
+                    group[number] = scope
+                    break
+            else:
+                groups.append({number: scope})
+        return groups
+
+    def _size(self, scope: Scope) -> int:
+        return prod([self.sizes[v] for v in scope])
+
+
+def _union(scopes: Iterable[Scope]) -> Scope:
+    return tuple(sorted({variable for scope in scopes for variable in scope}))

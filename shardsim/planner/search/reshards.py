@@ -1,11 +1,12 @@
 """The seconds of a reshard for every pair from two lists of layouts, without planning each.
 
-A pair's bytes are a product over the dimensions, and a dimension has few distinct cuts.
+What a rank already holds of its new shard is a product over the dimensions, and a dimension has
+few distinct cuts.
 """
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,76 +18,105 @@ from shardsim.layout.layout import Cut, Layout
 from shardsim.layout.moves import kept_axes
 
 _T = TypeVar("_T")
-_SAMPLED_RANKS = 16
+Layouts = tuple[Layout, ...]
 
 
-@lru_cache(maxsize=1 << 10)
-def reshard_seconds(
-    sources: tuple[Layout, ...], targets: tuple[Layout, ...], itemsize: int, costs: Costs
-) -> Array:
+class Tariff(NamedTuple):
+    costs: Costs
+    itemsize: int
+    bucket: int = 1  # this many tensors travel together, and share the latency
+
+    def seconds(self, link: Array, elements: Array) -> Array:
+        """No collective is over before the host has issued it."""
+        seconds = link[..., 0] / self.bucket + elements * self.itemsize * link[..., 1]
+        return np.maximum(seconds, self.costs.software.collective_launch / self.bucket)
+
+
+@lru_cache(maxsize=1 << 12)
+def reshard_seconds(sources: Layouts, targets: Layouts, tariff: Tariff) -> Array:
     """Per micro-batch, with a row per source. Reductions end whole, or scattered on a dimension."""
     (ours, rows), (theirs, columns) = _distinct(sources), _distinct(targets)
-    options, owners, reducing = [], [], []
-    for i, layout in enumerate(ours):
-        group, seconds = ax.in_space(layout.pending), 0.0
-        ends = [layout.settled]
-        if group:
-            latency, per_byte = costs.link(group)
-            seconds = latency + layout.shard_size * itemsize * per_byte * (1 - 1 / ax.ways(group))
-            cuts = enumerate(layout.cuts)
-            ends += [ends[0].with_cut(d, cut._replace(axes=cut.axes + group)) for d, cut in cuts]
-        options += ends
-        owners += [i] * len(ends)
-        reducing += [2 * seconds] + [seconds] * (len(ends) - 1)
-    table = _exchange_seconds(options, theirs, itemsize, costs) + np.array(reducing)[:, None]
-    best = np.minimum.reduceat(table, np.searchsorted(owners, range(len(ours))))
-    return best[np.ix_(rows, columns)]
+    ends: list[Layout] = []
+    firsts, reducing = [], []
+    for layout in ours:
+        firsts.append(len(ends))
+        ends += _reduced(layout)
+        reducing += _reduction_seconds(layout, tariff)
+    table = _exchange_seconds(ends, theirs, tariff) + np.array(reducing)[:, None]
+    return np.minimum.reduceat(table, firsts)[rows][:, columns]
+
+
+@lru_cache(maxsize=1 << 14)
+def _reduced(layout: Layout) -> list[Layout]:
+    group, whole = ax.in_space(layout.pending), layout.settled
+    cuts = enumerate(layout.cuts) if group else ()
+    return [whole, *(whole.with_cut(d, cut._replace(axes=cut.axes + group)) for d, cut in cuts)]
+
+
+def _reduction_seconds(layout: Layout, tariff: Tariff) -> list[float]:
+    """To each of the layouts of `_reduced`. An AllReduce goes round the ring twice."""
+    if not (group := ax.in_space(layout.pending)):
+        return [0.0]
+    link, others = _links(group, tariff.costs)[1], ax.ways(group) - 1
+    whole = tariff.seconds(2 * link, np.array(layout.shard_size * others / (others + 1)))
+    parts = np.array([part.shard_size * others for part in _reduced(layout)[1:]])
+    return [float(whole), *tariff.seconds(link, parts)]
 
 
 def _exchange_seconds(
-    sources: Sequence[Layout], targets: Sequence[Layout], itemsize: int, costs: Costs
+    sources: Sequence[Layout], targets: Sequence[Layout], tariff: Tariff
 ) -> Array:
-    ranks = _sample(max(layout.devices for layout in (*sources, *targets)))
-    has, needs = (ranks < np.array([[x.devices] for x in side]) for side in (sources, targets))
-    needed = needs.astype(float)
-    held = has[:, None] * needed
-    groups: list[Axes] = [()]
-    group_of = np.zeros((len(sources), len(targets)), np.int64)
+    had, needed = (np.array([x.shard_size for x in side], float) for side in (sources, targets))
+    fewer, more = (np.array([x.devices for x in side]) for side in (sources, targets))
+    held = (fewer[:, None] >= more).astype(float)
+    codes = np.zeros(held.shape, np.int64)
+    moving: list[list[Axes]] = []
     for d, size in enumerate(sources[0].shape):
         ours, rows = _distinct([layout.cuts[d] for layout in sources])
         theirs, columns = _distinct([layout.cuts[d] for layout in targets])
-        (first, last), (start, stop) = _bounds(ours, size, ranks), _bounds(theirs, size, ranks)
-        overlap = np.maximum(np.minimum(last[:, None], stop) - np.maximum(first[:, None], start), 0)
-        held = held * overlap[np.ix_(rows, columns)]
-        needed = needed * (stop - start)[columns]
+        shares, axes = zip(*[_kept(size, a, b) for a in ours for b in theirs], strict=True)
+        pairs = rows[:, None] * len(theirs) + columns
+        held *= np.array(shares)[pairs]
+        moved, which = _distinct(axes)
+        codes = codes * len(moved) + which[pairs]
+        moving.append(moved)
 
-        moved, which = _distinct([_moved(size, a, b) for a in ours for b in theirs])
-        own = which.reshape(len(ours), len(theirs))[np.ix_(rows, columns)]
-        pairs, group_of = np.unique(group_of * len(moved) + own, return_inverse=True)
-        groups = [groups[pair // len(moved)] + moved[pair % len(moved)] for pair in pairs.tolist()]
-    links = np.array([costs.link(ax.unordered(group)) for group in groups])
-    latency, per_byte = links[group_of.reshape(held.shape[:2])].transpose(2, 0, 1)
-    busiest = (needed - held).max(axis=2)
-    return np.where(busiest > 0, latency + busiest * itemsize * per_byte, 0)
+    distinct, group_of = np.unique(codes, return_inverse=True)
+    links = []
+    for code in distinct.tolist():
+        group: Axes = ()
+        for moved in reversed(moving):
+            code, own = divmod(code, len(moved))
+            group += moved[own]
+        links.append(_links(group, tariff.costs))
+    is_gather = needed > had[:, None]
+    link = np.array(links)[group_of.reshape(codes.shape), is_gather.astype(np.int64)]
+    lacking = needed * (1 - held)
+    return np.where(lacking > 0, tariff.seconds(link, lacking), 0)
 
 
 @lru_cache(maxsize=1 << 16)
-def _moved(size: int, source: Cut, target: Cut) -> Axes:
-    return ax.in_space(ax.without(source.axes, kept_axes(size, source, target)))
+def _kept(size: int, source: Cut, target: Cut) -> tuple[float, Axes]:
+    """In one dimension: the share of its new shard that the busiest rank has, and who sends."""
+    kept = kept_axes(size, source, target)
+    moved, longest = ax.in_space(ax.without(source.axes, kept)), max(target.largest(size), 1)
+    if not moved:
+        return 1.0, ()
+    if source.axes == target.axes:  # only the borders differ
+        shards = np.arange(source.ways)
+        (first, last), (start, stop) = source.bounds(size, shards), target.bounds(size, shards)
+        overlap = np.maximum(np.minimum(last, stop) - np.maximum(first, start), 0)
+        return 1 - int((stop - start - overlap).max()) / longest, moved
+    is_within = ax.ways(kept) == target.ways
+    return is_within * (size // source.ways) / longest, moved
 
 
-def _bounds(cuts: Sequence[Cut], size: int, ranks: Array) -> Array:
-    """Starts and stops, by cut and rank."""
-    return np.stack([cut.bounds(size, ax.index(cut.axes, ranks)) for cut in cuts], axis=1)
-
-
-@lru_cache
-def _sample(devices: int) -> Array:
-    """All ranks, or of many the two ends and a fixed scattering, among which to find the busiest."""
-    if devices <= _SAMPLED_RANKS:
-        return np.arange(devices)
-    inner = np.random.default_rng(0).choice(devices, _SAMPLED_RANKS - 2, replace=False)
-    return np.array([0, *inner, devices - 1])
+@lru_cache(maxsize=1 << 14)
+def _links(group: Axes, costs: Costs) -> Array:
+    """Latency and seconds per byte: of a general exchange, and of a ring."""
+    group = ax.unordered(group) or (ax.Axis(1, 2),)  # ranks that held nothing ask a neighbour
+    wires = [costs.ring(group, 1, group[0].span, is_ring) for is_ring in (False, True)]
+    return np.array([(w.latency, w._replace(latency=0).seconds(costs.software)) for w in wires])
 
 
 def _distinct(items: Sequence[_T]) -> tuple[list[_T], Array]:

@@ -1,0 +1,134 @@
+"""What a pipeline does to the additive cost: factors that are the same for all cuts of the ops."""
+
+from collections import Counter
+from functools import cached_property
+from itertools import accumulate, pairwise
+from math import log2
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsim.cost.model import Costs
+from shardsim.dtypes import Array
+from shardsim.graph.ir import Body, Node, Repeat
+from shardsim.planner.assign import is_forward
+from shardsim.planner.options import Options
+from shardsim.planner.search.terms import Terms
+from shardsim.planner.stages import balanced
+
+
+class Pipeline(NamedTuple):
+    stretch: float  # the critical path, over the time of all passes on one stage
+    shares: Array  # the fullest stage's: of the repeated blocks, and of the rest
+    layers: float  # on that stage
+    first_holds: float  # micro-batches in flight on the first stage
+    last_holds: float
+    sends: float  # seconds
+
+
+class Layers:
+    """A model's uncut kernel times, by layer."""
+
+    def __init__(self, terms: Terms, costs: Costs) -> None:
+        self.terms, self.costs = terms, costs
+        nodes = terms.graph.nodes
+        self.blocks = [node for node in nodes if isinstance(node, Repeat) and is_forward(node)]
+        self._divisions: dict[object, tuple[float, float]] = {}
+
+    @cached_property
+    def seconds(self) -> dict[Node, float]:
+        """At the hardware's rates alone, so that no way of cutting a kernel makes it less."""
+        found = {}
+        for node in self.terms.kernels:
+            work = self.costs.work(
+                node.op, *([x.spec for x in s] for s in (node.inputs, node.outputs))
+            )
+            found[node] = work._replace(kernels=0).seconds(self.costs.software)
+        return found
+
+    @cached_property
+    def total(self) -> float:
+        return sum(self.seconds[node] * count for node, count in self.terms.kernels.items())
+
+    def pipeline(self, options: Options) -> Pipeline:
+        stages, chunks, count = options.stages, options.interleaving, options.micro_batches
+        schedule = options.schedule
+        slowest, blocks = self.division(stages, chunks, options.boundaries)
+        # One micro-batch passes the other stages before the slowest starts, and after it ends.
+        bubble = (1 - slowest) / chunks
+        if schedule == "zero-bubble":
+            bubble *= max(1 - 2 * self._deferred, 0)
+        path = 1 if schedule == "none" else max(count * slowest + bubble, 1) / count
+
+        ahead = (chunks - 1) * -(-count // max(1, count // stages)) + 1
+        first = ahead + (stages - 1) * (1 if chunks == 1 else 2)
+        holds = [min(count, n / chunks) for n in (first, ahead)]
+        if schedule in ("gpipe", "none"):
+            holds = [count if schedule == "gpipe" else 1] * 2
+        elif schedule == "zero-bubble":
+            holds[1] = min(count, (ahead + stages - 1) / chunks)
+        is_divided = len(self.blocks) >= options.chunks
+        shares = np.array([blocks, 1 if stages == 1 else 0.5 if is_divided else blocks])
+        layers = blocks * (len(self.blocks) or self._products or 1)
+        return Pipeline(path, shares, layers, holds[0], holds[1], self._sends(options))
+
+    def division(self, stages: int, interleaving: int, wish: object) -> tuple[float, float]:
+        """The largest share that a stage has: of the time, and of the blocks."""
+        chunks, count = stages * interleaving, len(self.blocks)
+        if stages == 1 or count < chunks or not self.total:
+            return 1 / stages, 1 / stages
+        key = stages, interleaving, wish
+        if key not in self._divisions:
+            if isinstance(wish, tuple) and (len(wish), sum(wish)) == (chunks, count):
+                sizes = list(wish)
+            elif wish == "even" and count % chunks == 0:
+                sizes = [count // chunks] * chunks
+            else:
+                sizes = balanced(self._by_layer, chunks)
+            times = [sum(self._by_layer[a:b]) for a, b in pairwise(accumulate(sizes, initial=0))]
+            slowest, most = (max(sum(x[s::stages]) for s in range(stages)) for x in (times, sizes))
+            self._divisions[key] = max(slowest / sum(times), 1 / stages), most / count
+        return self._divisions[key]
+
+    @cached_property
+    def _by_layer(self) -> list[float]:
+        """What lies outside the blocks goes with the block before it."""
+        terms = self.terms
+        own: Counter[Node | Body] = Counter()
+        for node, seconds in self.seconds.items():
+            own[terms.body_of.get(node.root, node.root)] += seconds  # type: ignore[assignment]
+        layers = [0.0]
+        for top in filter(is_forward, terms.graph.nodes):
+            layers += [0.0] * (isinstance(top, Repeat) and top is not self.blocks[0])
+            layers[-1] += own[top.body if isinstance(top, Repeat) else top]
+        return layers
+
+    @cached_property
+    def _products(self) -> int:
+        return sum(node.op.is_contraction for node in self.terms.ops)
+
+    @cached_property
+    def _deferred(self) -> float:
+        """The share of the time that goes into the weights' gradients."""
+        roles, kernels = self.terms.roles, self.terms.kernels
+        late = (n for n in kernels if all(roles.get(y) == "gradient" for y in n.outputs))
+        return sum(self.seconds[node] * kernels[node] for node in late) / (self.total or 1)
+
+    def _sends(self, options: Options) -> float:
+        """Each chunk hands on what passes between two blocks, and later its gradient."""
+        if options.stages == 1 or len(self.blocks) < 2:
+            return 0.0
+        software, count, mesh = self.costs.software, options.micro_batches, options.mesh
+        handed = set(self.blocks[0].outputs) & set(self.blocks[1].inputs)
+        is_scattered = options.sequence_parallel or software.scatters_sends
+        ways = options.stage_devices // (mesh.tp if mesh and not is_scattered else 1)
+        nbytes = sum(x.spec.nbytes for x in handed) / ways / count
+        is_far = options.devices > self.costs.cluster.devices_per_node
+        waited = options.stages - 1 + (not software.overlaps_sends) * count * options.interleaving
+        return 2 * waited * self.costs.send(nbytes, is_far).seconds(software)
+
+
+def slowdown(options: Options) -> float:
+    """Of the slowest device's kernels."""
+    nodes = -(-options.devices // options.costs.cluster.devices_per_node)
+    return 1 + options.costs.software.straggling * log2(nodes)

@@ -1,0 +1,224 @@
+"""The outer choices, as a tree of ever fuller `parallel` keys. Keys that were given stay.
+
+A family fixes what one data-parallel replica looks like: cp, tp and ep, or no mesh at all. A branch
+adds dp, pp, the micro-batch, recomputation and sequence parallelism, and so has its own tables. A
+leaf adds ZeRO's stage and the schedule.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+from shardsim.errors import PlanError
+from shardsim.graph.ir import Graph, Node
+from shardsim.planner.assign import given_cuts
+from shardsim.planner.dimensions import batch_size
+from shardsim.planner.options import Options
+from shardsim.planner.request import Parallel, Request, options_for
+from shardsim.planner.search.candidates import Candidates, divisors
+from shardsim.planner.search.pipeline import Layers
+from shardsim.planner.search.problem import Problem
+from shardsim.planner.search.terms import Terms
+from shardsim.planner.sharding import Sharding
+
+_MOST_TP_NODES = 8
+_LEAST_POSITIONS = 256  # of the sequence, on a device under context parallelism
+_MOST_INTERLEAVING = 8
+_MOST_TASKS = 1 << 15  # passes of a micro-batch through a chunk, in one step
+
+
+class Family(NamedTuple):
+    cp: int
+    tp: int
+    ep: int
+
+
+class Model:
+    """One trace of the net, and all that is worked out from it for any device count."""
+
+    def __init__(self, graph: Graph, request: Request) -> None:
+        self.graph, self.terms = graph, Terms(graph)
+        self.candidates, self.layers = Candidates(self.terms), Layers(self.terms, request.costs)
+        strategies = [node.strategy for node in graph.distinct_nodes() if node.strategy]
+        self.has_hints = any(strategy.is_hint for strategy in strategies)
+        self.has_strategies = not all(strategy.is_hint for strategy in strategies)
+
+    def given(self, options: Options) -> dict[Node, Sharding]:
+        is_bound = self.has_strategies or not options.is_planned
+        return given_cuts(self.graph, options) if is_bound else {}
+
+    def problem(self, options: Options) -> Problem:
+        return Problem(self.terms, options, self.candidates.of(options, self.given(options)))
+
+    @cached_property
+    def state_bytes(self) -> int:
+        weights = self.terms.weights.items()
+        return sum(weight.reads[0].value.size * weight.state_bytes * n for weight, n in weights)
+
+    @cached_property
+    def activation_bytes(self) -> tuple[int, int]:
+        """For the whole batch: saved in the blocks, and the larger working set."""
+        terms = self.terms
+        saved = (
+            p.value.spec.nbytes * n
+            for (p, _), n in terms.saved.items()
+            if terms.is_in_block(p.node)
+        )
+        return sum(saved), sum(port.value.spec.nbytes for port in terms.working_sets[0])
+
+
+class Space:
+    def __init__(self, request: Request, model: Callable[[str | None], Model]) -> None:
+        """`model` gives the net's trace for a value of `recompute`."""
+        self.request, self.keys, self.model = request, request.parallel, model
+        self.plain = model(self.keys.recompute)
+        self.batch = batch_size(self.plain.graph)
+        self._is_single = request.devices == 1  # where the keys are ignored
+        scopes = [node.scope for node in self.plain.graph.nodes]
+        self._has_own_loop = any(scope.micro_batch is not None for scope in scopes)
+        self._has_own_stages = any(scope.stage is not None for scope in scopes)
+
+    def options(self, keys: Parallel) -> Options:
+        return replace(options_for(self.request, keys, self.batch), takes_hints=False)
+
+    @cached_property
+    def families(self) -> dict[Family | None, list[tuple[int | None, int | None]]]:
+        """Each with its pairs of dp and pp. None stands for free tilings."""
+        keys = self.keys
+        is_meshed = any(
+            (keys.dp, keys.tp, keys.cp, keys.ep, keys.sequence_parallel, keys.tp_overlap)
+        )
+        degrees = prod(n or 1 for n in (keys.dp, keys.tp, keys.cp, keys.pp))
+        if self.request.devices % degrees or None not in (keys.dp, keys.tp, keys.cp, keys.pp):
+            self.options(keys)  # which says what is wrong with them, if anything is
+        found: dict[Family | None, list[tuple[int | None, int | None]]] = {}
+        if is_meshed or not (self.plain.has_strategies or self._is_single or not self.batch):
+            meshes = list(self._meshes(is_strict=True))
+            for family, dp, pp in meshes or (self._meshes(is_strict=False) if is_meshed else ()):
+                found.setdefault(family, []).append((dp, pp))
+        # A stack of blocks on several nodes gains little from the few tilings that can be tried.
+        is_large = self.request.devices > self.request.costs.cluster.devices_per_node
+        if not is_meshed and not (found and is_large and self.plain.layers.blocks):
+            found = {None: [(None, keys.pp)], **found}
+        if not found:
+            raise PlanError(
+                f"parallel: no mesh of {self.request.devices} devices has {keys.given}. Experts are "
+                "spread over data-parallel replicas, so ep must divide dp."
+            )
+        return found
+
+    def branches(self, family: Family | None) -> Iterator[Parallel]:
+        keys, mesh = self.keys, dict[str, Any]()
+        sequence: Sequence[bool | None] = [keys.sequence_parallel]
+        if family:
+            mesh = {"cp": family.cp, "tp": family.tp, "ep": family.ep if family.ep > 1 else keys.ep}
+            if keys.sequence_parallel is None and family.tp > 1:
+                sequence = [None, True]
+        for (dp, pp), recompute, is_cut in product(
+            self.families[family], self._recomputes, sequence
+        ):
+            own = replace(keys, dp=dp, pp=pp, recompute=recompute, sequence_parallel=is_cut, **mesh)
+            if keys.tp_overlap is None and is_cut and self.may_overlap:
+                own = replace(own, tp_overlap=True)
+            replicas = dp or self.request.devices // (pp or 1)
+            for rows in self._rows(replicas, pp or 1, is_free=not family):
+                yield replace(own, micro_batch=rows)
+
+    def leaves(self, branch: Parallel) -> Iterator[Parallel]:
+        options, terms = self.options(branch), self.plain.terms
+        copies = options.mesh.dp * options.mesh.cp if options.mesh else options.stage_devices
+        stages: Sequence[int | None] = [branch.zero_stage]
+        if branch.zero_stage is None and copies > 1 and terms.weights:
+            stages = [None, 1, 2, 3] if options.micro_batches > 1 else [None, 1, 3]
+            stages = stages if terms.trains else [None, 3]
+        for schedule, zero_stage in product(self.schedules(branch, options.micro_batches), stages):
+            yield replace(branch, zero_stage=zero_stage, **schedule)
+
+    def schedules(self, branch: Parallel, micro_batches: int) -> Iterator[dict[str, Any]]:
+        """GPipe is left out: it takes as long as 1F1B, and holds more."""
+        stages, layers = branch.pp or 1, self.plain.layers
+        if stages == 1:
+            yield {}
+            return
+        is_full = micro_batches >= stages
+        most = min(
+            _MOST_INTERLEAVING, len(layers.blocks) // stages, _MOST_TASKS // micro_batches // stages
+        )
+        counts = range(1, max(most, 1) + 1) if is_full and not self._has_own_stages else range(1, 2)
+        if branch.interleaving:
+            counts = range(branch.interleaving, branch.interleaving + 1)
+        elif branch.schedule == "interleaved-1f1b":
+            counts = range(2, max(counts.stop, 3))
+        elif isinstance(branch.stage_layers, tuple):
+            counts = range(max(1, len(branch.stage_layers) // stages), 1 << 30)[:1]
+        elif branch.schedule not in (None, "zero-bubble"):
+            counts = range(1, 2)
+        for count in counts:
+            names = [branch.schedule or ("1f1b" if count == 1 else "interleaved-1f1b")]
+            if not branch.schedule and is_full and self.plain.terms.trains:
+                names.append("zero-bubble")
+            division = branch.stage_layers
+            if not division and not self._has_own_stages:
+                division = min(
+                    ("even", "balanced"), key=lambda w: layers.division(stages, count, w)
+                )
+                division = None if division == self.request.costs.software.stages else division
+            for name in names:
+                interleaving = count if count > 1 else branch.interleaving
+                yield {"schedule": name, "interleaving": interleaving, "stage_layers": division}
+
+    @cached_property
+    def may_overlap(self) -> bool:
+        """tp_overlap is tried only on a stack that was measured with it."""
+        validation = self.request.costs.software.validation
+        is_known = validation is not None and "tp_overlap" in validation.features
+        return is_known if self.keys.tp_overlap is None else self.keys.tp_overlap
+
+    def _meshes(self, is_strict: bool) -> Iterator[tuple[Family, int, int]]:
+        """Unless `is_strict`, also those that waste devices: the given keys may leave no other."""
+        keys, devices, plain = self.keys, self.request.devices, self.plain
+        length = next((x.shape[1] for x in plain.graph.arguments if x.ndim > 1), 1)
+        experts = gcd(*(n.factors.sizes[f] for n, f in plain.candidates.experts.items())) or 1
+        is_fixed = plain.has_strategies or self._has_own_loop or self._has_own_stages
+        most_pp = len(plain.layers.blocks) // (keys.interleaving or 1) if not is_fixed else 1
+        most_tp = _MOST_TP_NODES * self.request.costs.cluster.devices_per_node
+        most_cp = length // _LEAST_POSITIONS if plain.candidates.sequence else 1
+
+        def among(total: int, given: int | None, most: int) -> list[int]:
+            found = divisors(total)
+            return [n for n in found if (n == given if given else n <= max(most, 1))]
+
+        for pp in among(devices, keys.pp, most_pp):
+            for cp in among(devices // pp, keys.cp, most_cp):
+                for tp in among(devices // pp // cp, keys.tp, most_tp if is_strict else devices):
+                    dp = devices // pp // cp // tp
+                    if dp == keys.dp if keys.dp else dp <= (self.batch or 1) or not is_strict:
+                        spread = among(dp if keys.ep else gcd(dp, experts), keys.ep, dp)
+                        yield from ((Family(cp, tp, ep), dp, pp) for ep in spread)
+
+    @cached_property
+    def _recomputes(self) -> list[str | None]:
+        """Those that give different graphs."""
+        if self.keys.recompute or self._is_single or not self.plain.terms.trains:
+            return [self.keys.recompute]
+        sizes: dict[int, str | None] = {}
+        for name in None, "selective", "full":
+            sizes.setdefault(sum(self.model(name).terms.kernels.values()), name)
+        return list(sizes.values())
+
+    def _rows(self, replicas: int, stages: int, is_free: bool) -> Sequence[int | None]:
+        """Per replica and micro-batch; None for all at once."""
+        is_fixed = self._is_single or self._has_own_loop or (self.request.micro_batches or 1) > 1
+        if self.keys.micro_batch or is_fixed or not self.batch or not self._can_be_split:
+            return [self.keys.micro_batch]
+        rows = -(-self.batch // replicas)
+        fewer = [n for n in reversed(divisors(rows)[:-1]) if rows // n * stages <= _MOST_TASKS]
+        return [None, *(fewer[-1:] if is_free and stages == 1 else fewer)]
+
+    @cached_property
+    def _can_be_split(self) -> bool:
+        """No op may need rows from several micro-batches."""
+        return self.plain.terms.dimensions.can_be_timed()
