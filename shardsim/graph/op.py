@@ -60,8 +60,8 @@ class Op:
     def __init_subclass__(cls, abstract: bool = False) -> None:
         if "__init__" in vars(cls):
             raise ArgumentTypeError(
-                f"The op {cls.__name__} cannot define __init__. Declare its attributes as annotated "
-                "fields, as in `scale: float = 1.0`."
+                f"The op {cls.__name__} cannot define __init__. Declare its attributes as "
+                "annotated fields, as in `scale: float = 1.0`."
             )
         dataclass(frozen=True, repr=False)(cls)
         cls.is_users = not cls.__module__.startswith("shardsim.")

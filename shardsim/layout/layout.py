@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from operator import sub
 from typing import Any, Literal, NamedTuple, TypeAlias

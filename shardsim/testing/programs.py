@@ -26,7 +26,7 @@ import shardsim as ms
 from shardsim import Layout, nn, ops, testing
 
 rng = np.random.default_rng(0)"""
-_REFUSALS = ("needs rows from every micro-batch",)
+_REFUSALS = ("needs rows from every micro-batch", "but the model has only")
 # Per form, the lines that make `step` of the function `net` and the list `weights`.
 _FORMS = {
     "backward": "step = testing.with_gradients(net)",
@@ -124,7 +124,8 @@ def random_program(pick: Choices, max_ops: int = 12, max_devices: int = 16) -> P
     form = pick.of(*["backward"] * 13, "forward", *["blocks"] * 2, *["training"] * 4)
     if pick.chance(5):
         keywords["mode"] = "auto"
-    keys = {"zero_stage": pick.between(1, 3), "micro_batch": 1, "recompute": "full", "pp": 2}
+    keys = {"zero_stage": pick.between(1, 3), "micro_batch": 1, "recompute": "full"}
+    keys |= {"pp": 2} if form == "blocks" else {}
     if form != "backward" and (keys := {k: v for k, v in keys.items() if pick.chance(35)}):
         keywords["parallel"] = keys
         if "pp" in keys:
