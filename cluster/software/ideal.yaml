@@ -23,3 +23,6 @@ workspace: 0
 staging: 0
 allocator_slack: 0
 fixed_bytes: 0
+composite_efficiency: 1
+ragged_stall: 0
+send_overhead: 0

@@ -7,3 +7,5 @@ overlaps_gathers: false
 overlaps_reductions: false
 scatters_sends: true
 persistent_buffers: true
+fuses: chains
+overlaps_backward: true

@@ -4,3 +4,4 @@ regathers: true
 stages: greedy
 overlaps_gathers: false
 persistent_buffers: true
+overlaps_backward: true

@@ -1,5 +1,5 @@
 format: 1
 name: torchtitan with torch.compile
 selective: products
-compiled: true
+fuses: all
 overlaps_sends: true

@@ -66,7 +66,7 @@ class _Lives:
         for i, one in enumerate(self.instructions):
             if isinstance(one, Call):
                 self._share(one)
-            elif isinstance(one, Compute) and one.op.is_free:
+            elif isinstance(one, Compute) and one.op.is_free and one.inputs:
                 owners.setdefault(one.outputs[0], self.owner(one.inputs[0]))
             for buffer in one.inputs:
                 last[owners.get(buffer, buffer)] = i

@@ -21,6 +21,7 @@ from shardsim.layout.axes import Axes, Axis
 from shardsim.layout.moves import REDUCING, Move
 from shardsim.program.ir import Accumulate, Block, Call, Compute, Instruction, Transfer
 
+_CACHE_LINE = 128
 _SAMPLED_NODES = 8  # enough to meet every way in which a group straddles nodes
 
 
@@ -31,7 +32,9 @@ class Work(NamedTuple):
     products: float = 0
     fused: float = 0  # products with other work between them, such as attention
     operands: float = 0  # the products' memory traffic, which weighs more the thinner they are
+    ragged_operands: float = 0  # of those, where a row is no whole number of cache lines
     fp8_operands: float = 0
+    composite: float = 0  # the traffic of kernels with several passes, such as softmax
     traffic: float = 0  # of all other kernels
 
     def seconds(self, software: Software) -> float:
@@ -41,6 +44,8 @@ class Work(NamedTuple):
             + self.products / software.matmul_efficiency
             + self.fused / software.fused_efficiency
             + self.operands * software.operand_stall
+            + self.ragged_operands * software.ragged_stall
+            + self.composite / software.composite_efficiency
             + streamed / software.memory_efficiency
         )
 
@@ -53,10 +58,12 @@ class Wire(NamedTuple):
     latency: float = 0
     intra_node: float = 0
     inter_node: float = 0
+    sends: float = 0  # of the calls, those between stages
 
     def seconds(self, software: Software) -> float:
         return (
             self.latency
+            + self.sends * software.send_overhead
             + self.intra_node / software.intra_node_efficiency
             + self.inter_node / software.inter_node_efficiency
         )
@@ -115,7 +122,8 @@ class Costs:
         cluster, flops = self.cluster, op.flops(inputs, outputs)
         peak, traffic = cluster.peak_flops, op.bytes(inputs, outputs) / cluster.memory_bandwidth
         if not op.is_contraction:
-            return Work(1, traffic=max(traffic, flops / peak.of("fp32")))
+            seconds = max(traffic, flops / peak.of("fp32"))
+            return Work(1, composite=seconds) if op.has_expand else Work(1, traffic=seconds)
         dtype = inputs[0].dtype
         precision = "bf16" if dtype == dtypes.bfloat16 else "fp32"
         precision = "fp16" if dtype == dtypes.float16 else precision
@@ -123,7 +131,9 @@ class Costs:
             return Work(1, fused=flops / peak.of(precision) / cluster.fused_share, operands=traffic)
         is_fp8 = self.precision == "fp8" and precision != "fp32" and peak.fp8 is not None
         products = flops / peak.of("fp8" if is_fp8 else precision) / cluster.matmul_share
-        return Work(1, products, operands=traffic, fp8_operands=traffic * is_fp8)
+        rows = (x.shape[-1] * x.dtype.itemsize for x in (*inputs, *outputs) if x.ndim)
+        is_ragged = any(row % _CACHE_LINE for row in rows)
+        return Work(1, products, 0, traffic, traffic * is_ragged, traffic * is_fp8)
 
     def wire(self, move: Move, itemsize: int, devices: int) -> Wire:
         if move.is_local:
@@ -149,7 +159,7 @@ class Costs:
         latency = max(1, ceil(log2(size))) * cluster.intra_node_latency
         latency += (ceil(size / local) - 1) * cluster.inter_node_latency
         handshakes = size * cluster.handshake if devices > cluster.devices_per_node else 0
-        return Wire(1, handshakes, latency, *((0, inter) if inter > intra else (intra, 0)))
+        return Wire(1, handshakes, latency, intra * (intra >= inter), inter * (inter > intra))
 
     def spans_nodes(self, group: Axes, devices: int) -> bool:
         group = ax.in_space(group)
@@ -159,9 +169,11 @@ class Costs:
         cluster = self.cluster
         if is_between_nodes:
             seconds = nbytes / (cluster.inter_node_bandwidth * cluster.inter_node_share)
-            return Wire(1, 0, cluster.intra_node_latency + cluster.inter_node_latency, 0, seconds)
+            return Wire(
+                1, 0, cluster.intra_node_latency + cluster.inter_node_latency, 0, seconds, 1
+            )
         seconds = nbytes / (cluster.intra_node_bandwidth * cluster.intra_node_share)
-        return Wire(1, 0, cluster.intra_node_latency, seconds)
+        return Wire(1, 0, cluster.intra_node_latency, seconds, 0, 1)
 
     @lru_cache(maxsize=1 << 6)  # noqa: B019
     def _block_seconds(self, block: Block) -> float:

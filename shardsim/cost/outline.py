@@ -169,19 +169,21 @@ class _Reader:
                     if bucket in buckets:
                         wire = wire._replace(calls=0, handshakes=0, latency=0)
                     buckets.add(bucket)
-                span.wires[LANES.index(self._lane(role, is_update))] += wire
+                span.wires[LANES.index(self._lane(one, is_update))] += wire
             else:
                 kernels.append(one)
         span.work += np.sum([Work(), *self._fused(kernels)], axis=0)
         return span
 
-    def _lane(self, role: str, is_update: bool) -> str:
-        software = self.costs.software
+    def _lane(self, transfer: Transfer, is_update: bool) -> str:
+        software, role = self.costs.software, transfer.inputs[0].role
         if role == "weight":
             return "awaited" if software.overlaps_gathers else "blocking"
         if role == "gradient" and software.overlaps_reductions:
             return "awaited" if is_update else "started"
-        return "hideable" if role == "activation" and self.tp_overlap else "blocking"
+        is_backward = transfer.label.phase == "backward"
+        is_overlapped = self.tp_overlap or (is_backward and software.overlaps_backward)
+        return "hideable" if role == "activation" and is_overlapped else "blocking"
 
     def _send(self, send: Send, stage: int) -> Array:
         costs, buffer = self.costs, send.inputs[0]
@@ -196,9 +198,10 @@ class _Reader:
         return np.add(costs.send(part, is_far), gather)
 
     def _fused(self, kernels: Iterable[Instruction]) -> Iterable[Work]:
-        """A kernel that joins the one before needs no launch, nor to read what that one had."""
+        """A kernel that joins the one before needs no launch, and takes its operands on the chip."""
+        fuses, bandwidth = self.costs.software.fuses, self.costs.cluster.memory_bandwidth
         on_chip: set[Buffer] = set()
-        previous = None
+        previous: object = None
         for one in kernels:
             work = self._work(one)
             if not work.kernels:
@@ -206,14 +209,15 @@ class _Reader:
                     on_chip.update(one.outputs)
                 continue
             # Optimizers update many tensors in one launch.
-            is_joined = self.costs.software.compiled or one.label.phase == "update"
-            kernel = None if _is_heavy(one) else is_joined or one.label
+            joins_any = fuses == "all" or one.label.phase == "update"
+            is_chained = joins_any or (fuses == "chains" and not work.composite)
+            kernel = None if _is_heavy(one) else is_chained or one.label
             if kernel is None or kernel != previous:
                 on_chip.clear()
             else:
-                saved = sum(x.shard_bytes for x in on_chip.intersection(one.inputs))
-                left = work.traffic - saved / self.costs.cluster.memory_bandwidth
-                work = Work(traffic=max(left, 0))
+                saved = 2 * sum(x.shard_bytes for x in on_chip.intersection(one.inputs)) / bandwidth
+                traffic, composite = (max(t - saved, 0) for t in (work.traffic, work.composite))
+                work = Work(traffic=traffic, composite=composite)
             on_chip.update(one.outputs)
             previous = kernel
             yield work

@@ -46,9 +46,12 @@ class Software(documents.Document):
         "even", "Stages get equal layers, or each fills up until it has its share of the FLOPs."
     )
 
-    compiled: bool = _key(False, "All kernels between two products fuse, not only those of one op.")
+    fuses: Literal["ops", "chains", "all"] = _key(
+        "ops", "One kernel serves one op, a chain of element-wise ops, or all between two products."
+    )
     overlaps_gathers: bool = _key(True, "Weights are gathered ahead of their use.")
     overlaps_reductions: bool = _key(True, "Gradients are reduced during the backward pass.")
+    overlaps_backward: bool = _key(False, "The backward pass has tp_overlap in any case.")
     overlaps_sends: bool = _key(False, "A stage works on while it sends.")
     scatters_sends: bool = _key(False, "Replicas each send a part, which the receivers gather.")
     persistent_buffers: bool = _key(False, "Gradients and narrow weights are never freed.")
@@ -57,11 +60,14 @@ class Software(documents.Document):
     matmul_efficiency: float = _key(0.9, "Of the device's best product.", gt=0, le=1)
     fused_efficiency: float = _key(0.5, "Of the peak, for fused products: attention.", gt=0, le=1)
     memory_efficiency: float = _key(0.6, "Of the memory bandwidth.", gt=0, le=1)
+    composite_efficiency: float = _key(0.4, "The same, for kernels like softmax.", gt=0, le=1)
     operand_stall: float = _key(0.5, "Share of a product's traffic that is not hidden.", ge=0)
+    ragged_stall: float = _key(1, "The further share if its rows are misaligned.", ge=0)
     fp8_passes: float = _key(1.5, "Passes over a product's operands to scale and cast them.", ge=0)
     kernel_gap: Seconds = _key(4e-6, "The device's time to start and drain a kernel.", ge=0)
     kernel_launch: Seconds = _key(2e-5, "The host's time to issue a kernel.", ge=0)
     collective_launch: Seconds = _key(1e-4, "The host's time to issue a collective.", ge=0)
+    send_overhead: Seconds = _key(3e-4, "For two stages to meet for a transfer.", ge=0)
     intra_node_efficiency: float = _key(0.9, "Of a benchmark's bandwidth in a node.", gt=0, le=1)
     inter_node_efficiency: float = _key(0.8, "Of a benchmark's between nodes.", gt=0, le=1)
     interference: float = _key(0.2, "Compute lost per second of overlapped transfer.", ge=0, le=1)
