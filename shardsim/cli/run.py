@@ -3,6 +3,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from shardsim.cli.options import Backend, BackendOption, JobArgument, JsonOption, SetOption, opened
 from shardsim.cli.output import print_json
@@ -15,12 +19,19 @@ def command(
     overrides: SetOption = None,
     backend: BackendOption = Backend.RAY,
     as_json: JsonOption = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the job's last checkpoint.")
+    ] = False,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", help="Write each rank's last steps, for Perfetto."),
+    ] = None,
 ) -> None:
     """Plan a job, then train it on emulated devices."""
     from shardsim.jobs.training import train
 
     with opened(job, overrides, as_json) as workload, _progress(workload.job.train.steps) as show:
-        result = train(workload, backend.value, show)
+        result = train(workload, backend.value, show, resume, trace)
     losses = result.losses
     if diverged := [step for step, loss in enumerate(losses, 1) if not math.isfinite(loss)]:
         print(f"warning: the loss is not finite at step {diverged[0]}.", file=sys.stderr)
@@ -31,6 +42,8 @@ def command(
     print(f"devices   {workload.job.parallel.devices}, emulated in {where}")
     print(f"steps     {len(losses)}, median {result.step_seconds * 1e3:.1f} ms")
     print(f"loss      {losses[0]:.4f} -> {losses[-1]:.4f}")
+    if result.restarts:
+        print(f"restarts  {result.restarts}")
     if result.accuracy is not None:
         print(f"accuracy  {result.accuracy:.3f} on held-out examples")
 

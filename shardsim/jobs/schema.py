@@ -146,6 +146,20 @@ class DataSection(Document):
         return self
 
 
+class KillSection(Document):
+    """Kill a rank's actor once, to rehearse a recovery."""
+
+    rank: NonNegativeInt = Field(description="Counted from 0.")
+    step: Count = Field(description="The step in which it dies, counted from 1.")
+
+
+class SlowSection(Document):
+    """Delay a rank in every step."""
+
+    rank: NonNegativeInt = Field(description="Counted from 0.")
+    seconds: float = Field(description="Per step.", ge=0, le=1e6)
+
+
 class RuntimeSection(Document):
     """Where the emulated devices run."""
 
@@ -153,6 +167,9 @@ class RuntimeSection(Document):
     address: str | None = _key("HOST:PORT of a running Ray; by default a private one is started.")
     checkpoint_dir: str | None = _key("Where checkpoints are kept.")
     checkpoint_every: Count = _key("Steps between checkpoints.", 50)
+    timeout: float | None = _key("Seconds without progress; by default 60.", ge=1, le=1e6)
+    kill: KillSection | None = None
+    slow: SlowSection | None = None
 
 
 class JobFile(Document):

@@ -2,14 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 
 import numpy as np
 
 from shardsim.api.plan import Plan, plan
+from shardsim.errors import DeviceLostError
+from shardsim.files.traces import Slice, write_trace
+from shardsim.jobs.job import Job
+from shardsim.jobs.recovery import Progress, note
 from shardsim.jobs.workload import Workload
 from shardsim.models.supervised import first_output
+from shardsim.runtime.executor import Fault
+from shardsim.runtime.session import Session
+from shardsim.runtime.stopwatch import Span
+
+_RESTARTS_IN_VAIN = 5
+_TRACED_STEPS = 3  # the last ones, when all is warm
 
 
 @dataclass(frozen=True)
@@ -23,24 +34,75 @@ class Result:
 
 
 def train(
-    workload: Workload, backend: str, on_step: Callable[[int, float], None] | None = None
+    workload: Workload,
+    backend: str,
+    on_step: Callable[[int, float], None] | None = None,
+    resume: bool = False,
+    trace: Path | None = None,
 ) -> Result:
     """`on_step` is told each step's number, counted from 1, and its loss."""
-    job = workload.job
-    if job.runtime.checkpoint_dir:
-        raise job.error("runtime.checkpoint_dir", "this version cannot write checkpoints.")
+    _check_faults(workload.job, backend)
     if workload.batches:
         workload.batches.test()  # bad data is refused before anything starts
-    losses, seconds = [], []
-    with workload.plan() as step_plan:
-        actors = _start(step_plan, workload, backend)
-        for step in range(job.train.steps):
-            batch, began = workload.batch(step), perf_counter()
-            losses.append(float(step_plan.run(*batch)))
-            seconds.append(perf_counter() - began)
-            if on_step:
-                on_step(step + 1, losses[-1])
-    return Result(losses, accuracy(workload, backend), backend, actors, median(seconds))
+    if trace:
+        _write(trace, workload.job, [])  # and so is a file that cannot be written
+    run = _Run(workload, backend, resume, on_step, trace)
+    restarts, in_vain, furthest = 0, 0, -1
+    while True:
+        try:
+            actors = run.steps()
+            score = accuracy(workload, backend)
+            break
+        except DeviceLostError as error:
+            steps = run.progress.steps
+            in_vain, furthest = 0 if steps > furthest else in_vain + 1, max(furthest, steps)
+            if not run.progress.folder:
+                hint = "With runtime.checkpoint_dir, the run would have restarted."
+                raise DeviceLostError(f"After step {steps}: {error}\n{hint}") from None
+            if in_vain == _RESTARTS_IN_VAIN:
+                raise DeviceLostError(f"{error}\n{in_vain} restarts got no further.") from None
+            restarts += 1
+            run.progress.roll_back()
+            note(f"{error} Restarting after step {run.progress.steps}.")
+    losses, seconds = map(list, zip(*run.progress.history, strict=True))
+    return Result(losses, score, backend, actors, median(seconds), restarts)
+
+
+class _Run:
+    def __init__(
+        self,
+        workload: Workload,
+        backend: str,
+        resume: bool,
+        on_step: Callable[[int, float], None] | None,
+        trace: Path | None,
+    ) -> None:
+        self._workload, self._backend, self._on_step = workload, backend, on_step
+        self._plan, self._trace, self._kill = workload.plan(), trace, workload.job.runtime.kill
+        self.progress = Progress(workload.job, self._plan._planned.graph.reads, resume)
+
+    def steps(self) -> int:
+        """Take the steps that are left, on a new session. Returns its number of actors."""
+        job, last = self._workload.job, self._workload.job.train.steps
+        with self._plan:
+            session = _start(self._plan, self._workload, self._backend)
+            if slow := job.runtime.slow:
+                session.inject(Fault(slow.rank, slow.seconds))
+            first_traced = max(self.progress.steps, last - _TRACED_STEPS) + 1
+            for step in range(self.progress.steps + 1, last + 1):
+                if self._trace and step == first_traced:
+                    session.measure(True)
+                if self._kill and self._kill.step == step:
+                    rank, self._kill = self._kill.rank, None
+                    session.inject(Fault(rank, dies=True))
+                batch, began = self._workload.batch(step - 1), perf_counter()
+                loss = float(self._plan.run(*batch))
+                self.progress.record(loss, perf_counter() - began)
+                if self._on_step:
+                    self._on_step(step, loss)
+            if self._trace and (spans := session.measure(False)):
+                _write(self._trace, job, spans)
+        return session.actors
 
 
 def accuracy(workload: Workload, backend: str) -> float | None:
@@ -66,6 +128,26 @@ def accuracy(workload: Workload, backend: str) -> float | None:
     return float(np.mean(np.concatenate(predicted)[: len(labels)] == labels))
 
 
-def _start(planned: Plan, workload: Workload, backend: str) -> int:
+def _start(planned: Plan, workload: Workload, backend: str) -> Session:
     runtime = workload.job.runtime
-    return planned.start(backend, actors=runtime.actors, address=runtime.address).actors
+    return planned.start(backend, runtime.actors, runtime.address, runtime.timeout)
+
+
+def _check_faults(job: Job, backend: str) -> None:
+    kill, devices = job.runtime.kill, job.parallel.devices
+    for key, fault in {"kill": kill, "slow": job.runtime.slow}.items():
+        if fault and fault.rank >= devices:
+            raise job.error(f"runtime.{key}.rank", f"the ranks are 0 to {devices - 1}.")
+    if kill and kill.step > job.train.steps:
+        raise job.error("runtime.kill.step", f"the run has only {job.train.steps} steps.")
+    if kill and backend != "ray":
+        raise job.error("runtime.kill", "only a Ray actor can be killed. Use --backend ray.")
+
+
+def _write(trace: Path, job: Job, spans: list[Span]) -> None:
+    slices = (
+        Slice(rank, f"{name} ({kind})", phase, start, stop, {"micro_batch": m, "source": source})
+        for rank, name, kind, phase, m, source, start, stop in spans
+    )
+    tracks = {rank: f"rank {rank}" for rank in range(job.parallel.devices)}
+    write_trace(trace, f"{job.name}, measured", tracks, slices)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardsim.errors import PlanError
 from shardsim.graph.ir import join
-from shardsim.program.ir import Accumulate, Buffer, Call, Instruction, Program, Section, Task
+from shardsim.program.ir import Accumulate, Buffer, Call, Instruction, Program, Section, Send, Task
 
 
 def prerequisites(program: Program) -> dict[Section, list[tuple[Section, bool]]]:
@@ -94,13 +94,16 @@ class Unrolled:
                     self._looped.update(instruction.outputs)
         self._fresh = count()
         self._slots: dict[tuple[Buffer, int], int] = defaultdict(self._fresh.__next__)
-        self.steps = [
-            step
-            for wave in waves(program)
-            for section, micro_batch in wave
-            for instruction in section.instructions
-            for step in self._steps(instruction, section.stage, micro_batch or 0)
-        ]
+        self.steps: list[Step] = []
+        for wave in waves(program):
+            steps = [
+                step
+                for section, micro_batch in wave
+                for instruction in section.instructions
+                for step in self._steps(instruction, section.stage, micro_batch or 0)
+            ]
+            # Sends come last, or a stage would await its next input before it works on this one.
+            self.steps += sorted(steps, key=lambda step: isinstance(step.instruction, Send))
 
     def slot(self, buffer: Buffer, micro_batch: int = 0) -> int:
         return self._slots[buffer, micro_batch if buffer in self._looped else 0]

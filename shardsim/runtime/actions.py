@@ -1,32 +1,39 @@
 """Each instruction, prepared once for one worker's ranks, as a function from shards to shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from shardsim.dtypes import Array
-from shardsim.graph.evaluate import call_kernel
+from shardsim.dtypes import NARROW, Array, DType
+from shardsim.graph.evaluate import bound_kernel
 from shardsim.graph.op import Shard
 from shardsim.layout import axes as ax
-from shardsim.layout.layout import Layout
+from shardsim.layout.layout import Layout, Reduction
 from shardsim.program.ir import Accumulate, Compute, Instruction, Send, Transfer
 from shardsim.runtime import routes
-from shardsim.runtime.routes import Route, Shards, Stage
+from shardsim.runtime.routes import Route, Shards, Stage, Want
+from shardsim.runtime.stopwatch import Stopwatch
 from shardsim.runtime.transport import Packing, Transport
 
 Action: TypeAlias = Callable[..., Sequence[Shards]]
 
 
 class Worker(NamedTuple):
-    index: int
+    number: int
     packing: Packing
     transport: Transport | None
     stage_devices: int
+    stopwatch: Stopwatch
+
+    def route(
+        self, wants: Iterable[Want], dtype: DType, reduction: Reduction | None = None
+    ) -> Route:
+        return Route(wants, dtype, self.packing, self.number, reduction)
 
     def ranks(self, stage: Stage, layout: Layout) -> range:
         """This worker's ranks among those that hold the layout."""
-        ours, held = self.packing.ranks(self.index), stage.ranks(layout)
+        ours, held = self.packing.ranks(self.number), stage.ranks(layout)
         return range(max(ours.start, held.start), min(ours.stop, held.stop))
 
 
@@ -42,15 +49,20 @@ def prepare(instruction: Instruction, stage: Stage, worker: Worker) -> Action:
     (buffer,) = instruction.inputs
     if isinstance(instruction, Send):
         target = stage._replace(first=instruction.to * worker.stage_devices)
-        wants, reduction = routes.send_wants(buffer.layout, stage, target), None
-    else:
-        assert isinstance(instruction, Transfer)
-        move = instruction.move
-        if move.kind in ("Spread", "AllReduce"):
-            return (_spread if move.kind == "Spread" else _all_reduce)(instruction, stage, worker)
-        wants = routes.exchange_wants(move, stage, worker.packing)
-        reduction = move.source.reduction if move.kind == "ReduceScatter" else None
-    route = Route(wants, buffer.dtype, worker.packing, worker.index, reduction)
+        route = worker.route(routes.send_wants(buffer.layout, stage, target), buffer.dtype)
+        return lambda shards: [route(shards, worker.transport)]
+    assert isinstance(instruction, Transfer)
+    move = instruction.move
+    if move.kind == "Spread":
+        return _spread(instruction, stage, worker)
+    if move.kind == "ReduceScatter":
+        return _reduce_scatter(instruction, stage, worker)
+    if move.kind == "AllReduce" and routes.needs_shares(move, stage, worker.packing):
+        return _all_reduce_in_shares(instruction, stage, worker)
+    reduction = move.source.reduction if move.kind == "AllReduce" else None
+    route = worker.route(
+        routes.exchange_wants(move, stage, worker.packing), buffer.dtype, reduction
+    )
     return lambda shards: [route(shards, worker.transport)]
 
 
@@ -74,19 +86,25 @@ def _compute(instruction: Compute, stage: Stage, worker: Worker) -> Action:
         else:
             places.setdefault(at, []).append(rank)
 
+    widens = any(buffer.dtype in NARROW for buffer in instruction.inputs)
+    kernels = [(bound_kernel(op, at, dtypes, widens), ranks) for at, ranks in places.items()]
+    stopwatch = worker.stopwatch
+
     def run(*operands: Shards) -> list[Shards]:
         results = dict(idle)
-        for at, ranks in places.items():
+        for kernel, ranks in kernels:
             # Replicas that hold the very same arrays need not compute the same thing twice.
-            known: dict[tuple[int, ...], list[Array]] = {}
+            known: dict[tuple[int, ...] | None, list[Array]] = {}
             for rank in ranks:
                 arrays = [shards[rank] for shards in operands]
-                if (key := tuple(map(id, arrays))) not in known:
+                if (key := tuple(map(id, arrays)) if len(ranks) > 1 else None) not in known:
                     try:
-                        known[key] = call_kernel(op, arrays, at, dtypes)
+                        known[key] = kernel(arrays)
                     except Exception as error:
                         raise RankFailure(rank, error) from error
                 results[rank] = known[key]
+                if stopwatch.is_running:
+                    stopwatch.lap([rank])
         return [{rank: own[i] for rank, own in results.items()} for i in range(len(dtypes))]
 
     return run
@@ -126,11 +144,17 @@ def _spread(instruction: Transfer, stage: Stage, worker: Worker) -> Action:
     return run
 
 
-def _all_reduce(instruction: Transfer, stage: Stage, worker: Worker) -> Action:
+def _reduce_scatter(instruction: Transfer, stage: Stage, worker: Worker) -> Action:
+    move, dtype = instruction.move, instruction.inputs[0].dtype
+    first, second = routes.reduce_scatter_wants(move, stage, worker.packing)
+    reduce, cut = worker.route(first, dtype, move.source.reduction), worker.route(second, dtype)
+    return lambda shards: [cut(reduce(shards, worker.transport), None)]
+
+
+def _all_reduce_in_shares(instruction: Transfer, stage: Stage, worker: Worker) -> Action:
     move, dtype = instruction.move, instruction.inputs[0].dtype
     first, second = routes.all_reduce_wants(move, stage, worker.packing)
-    scatter = Route(first, dtype, worker.packing, worker.index, move.source.reduction)
-    gather = Route(second, dtype, worker.packing, worker.index)
+    scatter, gather = worker.route(first, dtype, move.source.reduction), worker.route(second, dtype)
 
     def run(shards: Shards) -> list[Shards]:
         flat = {rank: shard.reshape(-1) for rank, shard in shards.items()}

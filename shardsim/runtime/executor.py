@@ -1,6 +1,10 @@
 """The device executor: runs a program for the ranks of one worker, and holds their state."""
 
+import os
+import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -11,10 +15,11 @@ from shardsim.errors import RunError
 from shardsim.graph.state import Initial
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout, Region
-from shardsim.program.ir import Accumulate, Buffer, Program
+from shardsim.program.ir import Accumulate, Buffer, Compute, Program, Transfer
 from shardsim.program.order import Step, Unrolled
 from shardsim.runtime.actions import Action, RankFailure, Worker, prepare
 from shardsim.runtime.routes import Shards, Stage
+from shardsim.runtime.stopwatch import Span, Stopwatch
 from shardsim.runtime.transport import Packing, Transport
 
 Content: TypeAlias = Array | Initial
@@ -22,6 +27,8 @@ Pieces: TypeAlias = list[tuple[Region, Array]]
 # Called after each instruction with every slot that is alive, by its number.
 Observer: TypeAlias = Callable[[Step, dict[int, Shards]], None]
 # Called after each instruction with every slot that is alive, by its number.
+
+_DELAYED = -1  # the position before the first instruction
 
 
 class _Prepared(NamedTuple):
@@ -31,11 +38,32 @@ class _Prepared(NamedTuple):
     frees: list[int]
 
 
+@dataclass
+class Crop:
+    """Stands for a whole tensor of which only `box` will be read."""
+
+    box: Region
+    array: Array
+
+    def __call__(self, region: Region, /) -> Array:
+        if not region.size:
+            return np.empty(region.shape, self.array.dtype)
+        return np.asarray(self.array[region.within(self.box)])
+
+
 class Load(NamedTuple):
     """Values that stay on the devices: residents by their number, constant inputs by source."""
 
     state: Mapping[int, Content]
     constants: Mapping[int, Content]
+
+
+class Fault(NamedTuple):
+    """What `rank` does at the start of every step, to rehearse a failure."""
+
+    rank: int
+    seconds: float = 0.0
+    dies: bool = False
 
 
 class Executor:
@@ -47,7 +75,9 @@ class Executor:
         transport: Transport | None = None,
     ) -> None:
         self.program = program
-        self.worker = Worker(index, packing, transport, program.stage_devices)
+        self._stopwatch = Stopwatch()
+        self.worker = Worker(index, packing, transport, program.stage_devices, self._stopwatch)
+        self._fault: Fault | None = None
         self.observer: Observer | None = None
         self._kept: dict[int, Shards] = {}
         self.state: dict[int, Shards] = {}
@@ -60,7 +90,8 @@ class Executor:
     @property
     def progress(self) -> tuple[int | None, str]:
         """The instruction that is running, if any: its position in the step, and its place."""
-        position = self._position
+        if (position := self._position) == _DELAYED:
+            return position, "the injected delay"
         return position, "" if position is None else _place(self._steps[position].step)
 
     def load(self, load: Load) -> None:
@@ -95,6 +126,15 @@ class Executor:
         self.observer = self._keep_results if is_on else None
         return kept
 
+    def measure(self, is_on: bool) -> list[Span]:
+        """Start or stop timing every instruction. Gives the spans so far."""
+        spans, self._stopwatch.spans, self._stopwatch.is_running = self._stopwatch.spans, [], is_on
+        return spans
+
+    def inject(self, fault: Fault) -> None:
+        if fault.rank in self.worker.packing.ranks(self.worker.number):
+            self._fault = fault
+
     def commit(self) -> None:
         self.state.update(self._updated)
         self._updated = {}
@@ -103,10 +143,14 @@ class Executor:
         self._kept.update((slot, slots[slot]) for slot in step.outputs)
 
     def _run(self, slots: dict[int, Shards]) -> None:
+        if self._fault:
+            self._suffer(self._fault)
+        is_timed = self._stopwatch.is_running
         for position, (step, action, reads, frees) in enumerate(self._steps):
             self._position = position
+            operands = [slots.get(read) or {} for read in reads]
             try:
-                results = action(*[slots.get(read) or {} for read in reads])
+                results = self._timed(step, action, operands) if is_timed else action(*operands)
             except RankFailure as failure:
                 rank, cause = failure.args
                 raise RunError(f"{_place(step)}, on rank {rank}: {cause}") from cause
@@ -115,6 +159,28 @@ class Executor:
                 self.observer(step, slots)
             for free in frees:
                 del slots[free]
+
+    def _timed(self, step: Step, action: Action, operands: list[Shards]) -> Sequence[Shards]:
+        instruction, label = step.instruction, step.instruction.label
+        kind = type(instruction).__name__
+        if isinstance(instruction, Compute | Transfer):
+            kind = (
+                instruction.op.name if isinstance(instruction, Compute) else instruction.move.kind
+            )
+        self._stopwatch.begin(step.name, kind, label.phase, step.micro_batch, label.source)
+        results = action(*operands)
+        if not isinstance(instruction, Compute):  # which laps after each rank's kernel
+            self._stopwatch.lap(operands[0].keys() | results[0].keys())
+        return results
+
+    def _suffer(self, fault: Fault) -> None:
+        if fault.dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+        self._position = _DELAYED
+        self._stopwatch.begin("injected delay", "Delay", "forward", 0, "")
+        time.sleep(fault.seconds)
+        if self._stopwatch.is_running:
+            self._stopwatch.lap([fault.rank])
 
     def _inputs(self, contents: Mapping[int, Content]) -> dict[int, Shards]:
         return {
@@ -150,7 +216,7 @@ class Executor:
         self, content: Content, stage: int, layout: Layout, micro_batch: int = 0
     ) -> Shards:
         at = self._stage(stage, micro_batch)
-        cut = content if callable(content) else lambda box: content[(*box.slices, ...)]
+        cut = content if callable(content) else Crop(Region.all_of(content.shape), content)
         # A copy, because the caller may reuse its array, and strides can change a sum's bits.
         make = cache(lambda box: np.array(cut(box), order="C"))
         return {r: make(layout.region(at.virtual(r))) for r in self.worker.ranks(at, layout)}

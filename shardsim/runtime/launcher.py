@@ -9,9 +9,9 @@ import importlib
 import logging
 import os
 import pickle
+import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -22,7 +22,6 @@ _START_SECONDS = 120
 # Warm actors reserve no CPU, which would keep the user's own Ray tasks waiting for ever.
 _BUNDLE = {"memory": float(64 << 20)}
 _STORE_BYTES = 80 << 20  # about the least that Ray accepts; no tensor passes through it
-_LONGEST_FOLDER = 24  # Ray's sockets lie deep below it, and a socket's path has 107 bytes
 
 
 class Devices:
@@ -92,11 +91,10 @@ def _ray() -> Any:
     return ray
 
 
-def _start_private(undo: ExitStack) -> None:
+def _start_private(home: str, undo: ExitStack) -> None:
     """By default Ray contacts addresses outside the machine. See "Privacy" in docs/runtime.md."""
-    parent = tempfile.gettempdir()
-    parent = parent if len(os.fsencode(parent)) <= _LONGEST_FOLDER else "/tmp"
-    home = undo.enter_context(tempfile.TemporaryDirectory(prefix="shardsim-", dir=parent))
+    os.mkdir(home, 0o700)
+    undo.callback(shutil.rmtree, home, ignore_errors=True)
     undo.callback(_end_descendants)
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ.update(
@@ -141,16 +139,16 @@ def _end_descendants() -> None:
             os.wait()
 
 
-def _keep(address: str, requests: BinaryIO, replies: BinaryIO) -> None:
+def _keep(address: str, home: str, requests: BinaryIO, replies: BinaryIO) -> None:
     """Answer each (method, arguments) with (error, result), until None or the pipe's end."""
     with ExitStack() as undo, suppress(EOFError, BrokenPipeError):
         launcher = None
         while request := pickle.load(requests):
             try:
                 if launcher is None:
-                    _join(address, undo) if address else _start_private(undo)
+                    _join(address, undo) if address else _start_private(home, undo)
                     launcher = Launcher()
-                reply = None, getattr(launcher, request[0])(*request[1])
+                reply: Any = None, getattr(launcher, request[0])(*request[1])
             except Exception as error:
                 reply = str(error) or repr(error), None
             replies.write(pickle.dumps(reply))
@@ -161,6 +159,6 @@ if __name__ == "__main__":
     pipe = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever Ray prints is no reply
     try:
-        _keep(sys.argv[1], sys.stdin.buffer, pipe)
+        _keep(sys.argv[1], sys.argv[2], sys.stdin.buffer, pipe)
     finally:
         os._exit(0)  # Ray's own exit handlers would look for processes that are gone

@@ -3,9 +3,12 @@
 import atexit
 import os
 import pickle
+import secrets
+import shutil
 import site
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from shardsim.runtime import launcher
 from shardsim.runtime.channels import Address, connect_to
 
 _STOP_SECONDS = 20
+_LONGEST_FOLDER = 24  # Ray's sockets lie deep below it, and a socket's path has 107 bytes
 
 
 class UsersRay:
@@ -50,6 +54,7 @@ class Keeper:
         self._name = f"The Ray at {address}" if address else "Ray"
         if address and address != "auto":
             _check_reachable(address)
+        self._folder = _folder_name()
         path = [str(Path(launcher.__file__).parents[2]), os.environ.get("PYTHONPATH")]
         settings = {
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
@@ -58,8 +63,7 @@ class Keeper:
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working folder
         }
         self._process = subprocess.Popen(
-            [sys.executable, "-P", launcher.__file__, address or ""],
-            bufsize=0,
+            [sys.executable, "-P", launcher.__file__, address or "", self._folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -90,12 +94,20 @@ class Keeper:
             self._process.communicate(timeout=_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
+        shutil.rmtree(self._folder, ignore_errors=True)  # in case that the keeper died first
         _KEEPERS.remove(self)
 
     def _send(self, request: Any) -> None:
         assert self._process.stdin
         self._process.stdin.write(pickle.dumps(request))
         self._unanswered += 1
+        self._process.stdin.flush()
+
+
+def _folder_name() -> str:
+    parent = tempfile.gettempdir()
+    parent = parent if len(os.fsencode(parent)) <= _LONGEST_FOLDER else "/tmp"
+    return os.path.join(parent, f"shardsim-{secrets.token_hex(4)}")
 
 
 def _check_reachable(address: str) -> None:

@@ -41,7 +41,10 @@ class RayWorkers:
         pickled = [shipped(one) if has_code else pickle.dumps(one, 5) for one in arguments]
         with self.pool.lock:
             if self.pool.loss:
-                raise DeviceLostError(f"The state on the devices is gone. {self.pool.loss}")
+                raise DeviceLostError(
+                    f"The state on the devices is gone. {self.pool.loss} To go on, close the plan "
+                    "and load a checkpoint."
+                )
             self._last = next(_serials)
             request = Request(self._plan, method, self._last, self._committed, closed=())
             try:

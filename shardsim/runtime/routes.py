@@ -8,9 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from shardsim import dtypes
@@ -31,7 +30,7 @@ def neutral(reduction: Reduction, dtype: DType) -> float:
     if reduction in ("sum", "prod"):
         return reduction == "prod"
     if dtype.kind in "iu":
-        return ml_dtypes.iinfo(dtype).min if reduction == "max" else ml_dtypes.iinfo(dtype).max
+        return np.iinfo(dtype).min if reduction == "max" else np.iinfo(dtype).max
     return reduction == "min" if dtype.kind == "b" else -np.inf if reduction == "max" else np.inf
 
 
@@ -49,11 +48,11 @@ class Want(NamedTuple):
     pieces: Sequence[Piece]
 
 
-class _Assembly(NamedTuple):
-    ranks: Sequence[int]
-    shape: Shape
-    # Per piece: its worker, its rank or else its place in that worker's message, from, to.
-    parts: list[tuple[int, int, tuple[slice, ...], tuple[slice, ...]]]
+class _Part(NamedTuple):
+    worker: int
+    source: int  # the rank, or else the place in that worker's message
+    taken: Any  # its index into the source, or None for all of it
+    placed: Any  # its index into the result
 
 
 class Route:
@@ -68,22 +67,24 @@ class Route:
         reduction: Reduction | None = None,
     ) -> None:
         self.worker, self.dtype, self.reduction = worker, dtype, reduction
-        self.assemblies = []
+        self.assemblies: list[tuple[Sequence[int], Shape, list[_Part]]] = []
         messages: dict[tuple[int, int], dict[Piece, int]] = defaultdict(dict)
         for ranks, region, pieces in wants:
             receiver, parts = packing.worker(ranks[0]), []
             for piece in pieces:
-                sender, source, cut = packing.worker(piece.rank), piece.rank, piece.held
+                sender, source, held = packing.worker(piece.rank), piece.rank, piece.held
                 if sender != receiver and worker in (sender, receiver):
                     message = messages[sender, receiver]
-                    source, cut = message.setdefault(piece, len(message)), piece.box
+                    source, held = message.setdefault(piece, len(message)), piece.box
                 if receiver == worker:
-                    parts.append((sender, source, piece.box.within(cut), piece.box.within(region)))
+                    taken = None if piece.box == held else piece.box.within(held)
+                    parts.append(_Part(sender, source, taken, piece.box.within(region)))
             if receiver == worker:
-                self.assemblies.append(_Assembly(ranks, region.shape, parts))
+                self.assemblies.append((ranks, region.shape, parts))
         peers = sorted({one for pair in messages for one in pair} - {worker})
-        self.outgoing = {
-            peer: [(p.rank, p.box.within(p.held)) for p in messages[worker, peer]] for peer in peers
+        self.outgoing: dict[int, list[tuple[int, Any]]] = {
+            peer: [(p.rank, (*p.box.within(p.held), ...)) for p in messages[worker, peer]]
+            for peer in peers
         }
         self.incoming = {
             peer: [Spec(p.box.shape, dtype) for p in messages[peer, worker]] for peer in peers
@@ -94,31 +95,37 @@ class Route:
         if self.outgoing:
             assert transport is not None
             outgoing = {
-                peer: [shards[rank][(*index, ...)] for rank, index in pieces]
+                peer: [shards[rank][index] for rank, index in pieces]
                 for peer, pieces in self.outgoing.items()
             }
             sources.update(transport.swap(outgoing, self.incoming))
         result = {}
         for ranks, shape, parts in self.assemblies:
-            pieces = [sources[worker][i][(*index, ...)] for worker, i, index, _ in parts]
-            if len(parts) == 1 and parts[0][0] == self.worker:
-                own = shards[parts[0][1]]
+            pieces = [
+                sources[worker][i] if taken is None else sources[worker][i][taken]
+                for worker, i, taken, _ in parts
+            ]
+            if len(parts) == 1 and parts[0].worker == self.worker:
                 # Laid out as if it had come from another worker: strides can change a sum's bits.
-                array = np.asarray(own if own.shape == shape else pieces[0], order="C")
-            elif self.reduction and pieces:
+                array = np.asarray(pieces[0], order="C")
+            elif self.reduction and len(pieces) > 1:
                 array = combined(pieces, self.reduction, self.dtype)
             else:
                 array = np.empty(shape, self.dtype)
                 for piece, part in zip(pieces, parts, strict=True):
-                    array[part[3]] = piece
-            result.update(dict.fromkeys(ranks, array))
+                    array[part.placed] = piece
+            for rank in ranks:
+                result[rank] = array
         return result
 
 
 def combined(parts: Sequence[Array], reduction: Reduction, dtype: DType) -> Array:
-    total = parts[0].astype(dtypes.float32 if dtype in dtypes.NARROW else dtype, order="C")
-    for part in parts[1:]:
-        COMBINE[reduction](total, dtypes.widened(part), out=total)
+    """Two or more parts, in their order."""
+    combine, wide = COMBINE[reduction], dtypes.float32 if dtype in dtypes.NARROW else dtype
+    first, second, *others = map(dtypes.widened, parts)
+    total = combine(first, second, out=np.empty(first.shape, wide), dtype=wide)
+    for part in others:
+        combine(total, part, out=total)
     return total.astype(dtype, copy=False)
 
 
@@ -139,19 +146,35 @@ class Stage(NamedTuple):
 
 
 def exchange_wants(move: Move, stage: Stage, packing: Packing) -> Iterator[Want]:
-    """For every move but AllReduce and Spread."""
-    sharing = defaultdict(list)
-    for rank in stage.ranks(move.target):
-        virtual = stage.virtual(rank)
-        sharing[packing.worker(rank), move.leader(virtual), move.target.region(virtual)].append(
-            rank
-        )
-    for (_, _, region), ranks in sharing.items():
-        pieces = [
-            Piece(stage.actual(peer), box, move.source.region(peer))
-            for peer, box in move.pieces(stage.virtual(ranks[0]))
-        ]
-        yield Want(ranks, region, pieces)
+    """Each rank fetches the pieces of its new shard, from wherever they are."""
+    for ranks in _teams(move, stage, packing).values():
+        for region, sharing in _by_region(ranks, move.target, stage).items():
+            pieces = [
+                Piece(stage.actual(peer), box, move.source.region(peer))
+                for peer, box in move.pieces(stage.virtual(sharing[0]))
+            ]
+            yield Want(sharing, region, pieces)
+
+
+def reduce_scatter_wants(
+    move: Move, stage: Stage, packing: Packing
+) -> tuple[list[Want], list[Want]]:
+    """Each worker reduces the box around its ranks' shards in one go, then cuts it up."""
+    reduce, cut = [], []
+    for (_, leader), ranks in _teams(move, stage, packing).items():
+        regions = _by_region(ranks, move.target, stage)
+        box, held = Region.around(regions, move.target.shape), move.source.region(leader)
+        members = map(stage.actual, ax.group(move.group, leader) if box.size else ())
+        reduce.append(Want(ranks[:1], box, [Piece(member, box, held) for member in members]))
+        for region, sharing in regions.items():
+            cut.append(Want(sharing, region, [Piece(ranks[0], region, box)] if region.size else []))
+    return reduce, cut
+
+
+def needs_shares(move: Move, stage: Stage, packing: Packing) -> bool:
+    """Whether an AllReduce would move more than its ring if all simply fetched all parts."""
+    leaders = [leader for _, leader in _teams(move, stage, packing)]
+    return move.group_size > 2 and len(set(leaders)) < len(leaders)
 
 
 def all_reduce_wants(move: Move, stage: Stage, packing: Packing) -> tuple[list[Want], list[Want]]:
@@ -177,3 +200,18 @@ def send_wants(layout: Layout, source: Stage, target: Stage) -> Iterator[Want]:
     for ours, theirs in zip(source.ranks(layout), target.ranks(layout), strict=True):
         region = layout.region(source.virtual(ours))
         yield Want([theirs], region, [Piece(ours, region, region)] if region.size else [])
+
+
+def _teams(move: Move, stage: Stage, packing: Packing) -> dict[tuple[int, int], list[int]]:
+    """The ranks that get a shard, by their worker and the leader of their group."""
+    teams = defaultdict(list)
+    for rank in stage.ranks(move.target):
+        teams[packing.worker(rank), move.leader(stage.virtual(rank))].append(rank)
+    return teams
+
+
+def _by_region(ranks: Iterable[int], layout: Layout, stage: Stage) -> dict[Region, list[int]]:
+    sharing = defaultdict(list)
+    for rank in ranks:
+        sharing[layout.region(stage.virtual(rank))].append(rank)
+    return sharing

@@ -1,7 +1,6 @@
 """A program loaded onto devices, whose state stays there between steps."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +9,9 @@ from shardsim.graph.ir import Spec
 from shardsim.graph.state import State
 from shardsim.layout.layout import Layout, Region
 from shardsim.program.ir import Program
-from shardsim.runtime.executor import Content, Load, Pieces
+from shardsim.runtime.executor import Content, Crop, Fault, Load, Pieces
 from shardsim.runtime.routes import Stage
+from shardsim.runtime.stopwatch import Span
 from shardsim.runtime.workers import Workers
 
 
@@ -50,6 +50,13 @@ class Session:
     def fetch(self, state: State) -> Array:
         return _whole(state.spec, self.workers.call("get", [self._indices[state]] * self.actors))
 
+    def measure(self, is_on: bool) -> list[Span]:
+        """Start or stop timing each rank's instructions. Gives the spans so far."""
+        return [span for own in self.workers.call("measure", [is_on] * self.actors) for span in own]
+
+    def inject(self, fault: Fault) -> None:
+        self.workers.call("inject", [fault] * self.actors)
+
     def close(self) -> None:
         """Bring home the state that lives only here, unless it is lost, and free the devices."""
         for state in self._indices:
@@ -78,18 +85,6 @@ class Session:
         self._unsent = ()
 
 
-class _Crop(NamedTuple):
-    """Stands for a whole tensor of which only `box` will be read."""
-
-    box: Region
-    array: Array
-
-    def __call__(self, region: Region, /) -> Array:
-        if not region.size:
-            return np.empty(region.shape, self.array.dtype)
-        return self.array[(*region.within(self.box), ...)]
-
-
 class _Needs:
     """Cuts tensors down to the box around what one worker's ranks hold of them."""
 
@@ -112,22 +107,19 @@ class _Needs:
     def _box(self, array: Array, uses: Iterable[tuple[int, Layout]]) -> Region:
         if len(self._ranks) == self._program.devices:
             return Region.all_of(array.shape)
-        held = [
-            region
+        held = (
+            layout.region(at.virtual(rank))
             for stage, layout in uses
             for m in range(layout.micro_batches)
             for at in [Stage(stage * self._program.stage_devices, m)]
             for rank in self._ranks
-            if rank in at.ranks(layout) and (region := layout.region(at.virtual(rank))).size
-        ]
-        dims = range(array.ndim)
-        start = tuple(min((region.start[d] for region in held), default=0) for d in dims)
-        stop = tuple(max((region.stop[d] for region in held), default=0) for d in dims)
-        return Region(start, stop, array.shape)
+            if rank in at.ranks(layout)
+        )
+        return Region.around(held, array.shape)
 
 
 def _crop(array: Array, box: Region) -> Content:
-    return array if box.shape == array.shape else _Crop(box, array[box.slices])
+    return array if box.shape == array.shape else Crop(box, array[box.slices])
 
 
 def _whole(spec: Spec, parts: Iterable[Pieces]) -> Array:
