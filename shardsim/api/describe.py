@@ -56,13 +56,20 @@ def _op(planned: Planned, node: Node) -> dict[str, Any]:
     return entry
 
 
+def headline(planned: Planned) -> str:
+    devices, mode = planned.options.devices, planned.options.mode
+    keys = "".join(f", {key} {value}" for key, value in planned.parallel.items())
+    return f"Plan for {devices} device{'s' * (devices > 1)}: {mode}{keys}"
+
+
+def as_summary(planned: Planned) -> str:
+    """The text without its tables."""
+    return "\n".join([headline(planned), *_summary(planned, as_dict(planned))])
+
+
 def as_text(planned: Planned, tokens: float | None = None) -> str:
     plan = as_dict(planned, tokens)
-    keys = "".join(f", {key} {value}" for key, value in plan["parallel"].items())
-    lines = [
-        f"Plan for {plan['devices']} device{'s' * (plan['devices'] > 1)}: {plan['mode']}{keys}",
-        "",
-    ]
+    lines = [headline(planned), ""]
     ops = (
         (
             op["name"],

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardsim.api.describe import as_dict, as_text
+from shardsim.api.describe import as_dict, as_summary, as_text
+from shardsim.api.notebook import as_html
 from shardsim.api.request import Setup, setup_for
 from shardsim.api.tracing import Traced, abstract
 from shardsim.common.tensor import Tensor
@@ -44,6 +45,12 @@ class Plan:
 
     def __str__(self) -> str:
         return as_text(self._planned)
+
+    def __repr__(self) -> str:
+        return as_summary(self._planned)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._planned)
 
     def start(
         self,

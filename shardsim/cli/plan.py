@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,10 +17,18 @@ def command(
             min=1, max=1e30, help="Also say how long training on so many takes, as in 15e12."
         ),
     ] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", help="Also write the simulated step, for Perfetto."),
+    ] = None,
 ) -> None:
     """Print a job's plan, with its estimated time and memory."""
     with opened(job, overrides, as_json) as workload:
         plan = workload.plan()
+    if trace:
+        from shardsim.report import write_trace
+
+        write_trace(plan, trace, workload.job.name)
     if as_json:
         print_json(plan.to_dict(tokens))
     else:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardsim.files.text import accessing
+from shardsim.files.text import write_text
 
 
 class Slice(NamedTuple):
@@ -17,9 +17,28 @@ class Slice(NamedTuple):
     details: Mapping[str, Any]
 
 
-def write_trace(path: Path, title: str, tracks: Mapping[int, str], slices: Iterable[Slice]) -> None:
+class Sample(NamedTuple):
+    """What a counter shows from this time on."""
+
+    name: str
+    time: float
+    values: Mapping[str, float]
+
+
+def write_trace(
+    path: str | Path,
+    title: str,
+    tracks: Mapping[int, str],
+    slices: Iterable[Slice],
+    samples: Iterable[Sample] = (),
+) -> None:
     """The earliest slice starts at time 0."""
     slices = sorted(slices, key=lambda one: one.start)
+    origin = slices[0].start if slices else 0.0
+
+    def microseconds(time: float) -> float:
+        return round((time - origin) * 1e6, 3)
+
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 0, "name": "process_name", "args": {"name": title}}
     ]
@@ -28,8 +47,11 @@ def write_trace(path: Path, title: str, tracks: Mapping[int, str], slices: Itera
         events.append(place | {"name": "thread_name", "args": {"name": name}})
         events.append(place | {"name": "thread_sort_index", "args": {"sort_index": track}})
     for track, name, category, *times, details in slices:
-        start, stop = (round((time - slices[0].start) * 1e6, 3) for time in times)
-        place = {"ph": "X", "pid": 0, "tid": track + 1, "ts": start, "dur": round(stop - start, 3)}
+        start, stop = map(microseconds, times)
+        # Two nanoseconds short, so that rounding never makes it overlap the next on its track.
+        length = max(round(stop - start - 0.002, 3), 0)
+        place = {"ph": "X", "pid": 0, "tid": track + 1, "ts": start, "dur": length}
         events.append(place | {"name": name, "cat": category, "args": details})
-    with accessing(path):
-        path.write_text(json.dumps({"format": 1, "traceEvents": events}))
+    for name, time, values in samples:
+        events.append({"ph": "C", "pid": 0, "name": name, "ts": microseconds(time), "args": values})
+    write_text(path, json.dumps({"traceEvents": events, "format": 1}))

@@ -93,6 +93,15 @@ class Call(Instruction):
     block: Block
 
 
+def kind_of(instruction: Instruction) -> str:
+    """As a trace names it: the op, the collective, or the type of instruction."""
+    if isinstance(instruction, Compute):
+        return instruction.op.name
+    if isinstance(instruction, Transfer):
+        return instruction.move.kind
+    return type(instruction).__name__
+
+
 Work: TypeAlias = Literal["once", "forward", "backward", "weights"]
 
 

@@ -17,7 +17,7 @@ class Bottleneck(NamedTuple):
 
 
 def bottleneck(ledger: Ledger) -> Bottleneck:
-    """Memory if the plan does not fit, and else the largest part of the step."""
+    """Memory if the plan does not fit. Else compute, unless it is under half of the step."""
     planned = ledger.planned
     estimate, program = planned.estimate, planned.program
     if not planned.fits:
@@ -28,11 +28,12 @@ def bottleneck(ledger: Ledger) -> Bottleneck:
     split, step = estimate.split, estimate.step_seconds
     if not step:
         return Bottleneck("None", "The plan has no work to do.")
-    share = f"{max(split) / step:.0%} of the step"
-    if max(split) == split.bubble:
-        counts = f"{program.stages} stages for {program.micro_batches} micro-batch(es)"
-        return Bottleneck("Pipeline bubble", f"The busiest stage waits for {share}, with {counts}.")
-    if max(split) == split.communication and ledger.transfers:
+    part = split.compute if 2 * split.compute >= step else max(split.communication, split.bubble)
+    share = f"{part / step:.0%} of the step"
+    if part == split.bubble:
+        waiting = f"Even the busiest of the {program.stages} stages waits for {share}."
+        return Bottleneck("Pipeline bubble", f"{waiting} More micro-batches would shorten that.")
+    if part == split.communication and ledger.transfers:
         slowest = max(ledger.transfers, key=lambda transfer: transfer.seconds)
         return Bottleneck(
             "Communication",
@@ -43,7 +44,7 @@ def bottleneck(ledger: Ledger) -> Bottleneck:
     if not (total := sum(kinds.values())):
         return Bottleneck("Compute", f"{share}.")
     kind, seconds = kinds.most_common(1)[0]
-    return Bottleneck("Compute", f"{share}. {kind} takes {seconds / total:.0%} of the ops' time.")
+    return Bottleneck("Compute", f"{share}. {kind} is about {seconds / total:.0%} of it.")
 
 
 def traffic(ledger: Ledger) -> dict[str, list[tuple[str, int]]]:

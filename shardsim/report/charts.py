@@ -1,11 +1,14 @@
 """The step's timeline and memory, made compact: positions are whole ticks of an axis."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from shardsim.cost.simulate import Estimate
+from shardsim.cost.simulate import Estimate, Event
 from shardsim.dtypes import Array
+from shardsim.program.ir import Program, Section
+from shardsim.report.pieces import Piece, Prices, pieces, title_of
 
 _TICKS = 10**7
 _LEVELS = 10**4
@@ -13,22 +16,35 @@ _BUCKETS = 6000  # of all stages' memory curves together
 _STAGE_BUCKETS = 600  # about a chart's width
 
 
-def timeline(estimate: Estimate) -> dict[str, Any]:
-    """A task is (kind, micro-batch, start), since those of one section differ in nothing else."""
-    tick = estimate.step_seconds / _TICKS or 1
-    kinds: dict[tuple[str, int, float, float], int] = {}
+def timeline(estimate: Estimate, prices: Prices) -> dict[str, Any]:
+    """A bar is (kind, micro-batch, start), since a section's tasks differ in nothing else.
+
+    A step with no loop has few tasks, and shows their instructions instead.
+    """
+    program, tick = estimate.program, estimate.step_seconds / _TICKS or 1
+    shows_tasks = has_loop(program)
+    kinds: dict[tuple[str, str, float, float], int] = {}
+
+    def bar(series: str, title: str, span: Event | Piece, micro_batch: int | None) -> object:
+        kind = kinds.setdefault((series, title, span.seconds, span.communication), len(kinds))
+        return kind, micro_batch, round(span.start / tick)
+
+    def bars(event: Event, section: Section) -> Iterator[object]:
+        if shows_tasks:
+            yield bar(event.work, title_of(event), event, event.micro_batch)
+            return
+        for piece in pieces(event, section, prices):
+            yield bar(piece.instruction.label.phase, piece.title, piece, None)
+
     stages = [
-        [
-            (
-                kinds.setdefault((e.work, e.chunk, e.seconds, e.communication), len(kinds)),
-                e.micro_batch,
-                round(e.start / tick),
-            )
-            for e in events
-        ]
-        for events in estimate.timeline
+        [one for e, task in zip(events, tasks, strict=True) for one in bars(e, task.section)]
+        for events, tasks in zip(estimate.timeline, program.schedule, strict=True)
     ]
     return {"seconds": estimate.step_seconds, "tick": tick, "kinds": list(kinds), "stages": stages}
+
+
+def has_loop(program: Program) -> bool:
+    return any(section.work != "once" for section in program.runs)
 
 
 def memory(estimate: Estimate) -> dict[str, Any]:

@@ -79,8 +79,8 @@ def _short_name(state: State) -> str:
 def _cuts(planned: Planned, node: Node) -> str:
     sharding = planned.assignment.shardings[node]
     counts = [ax.ways(ax.in_space(axes)) for axes in sharding.axes]
-    cuts = [f"{node.factors.describe(i)} {n:,} ways" for i, n in enumerate(counts) if n > 1]
-    text = f"Cuts its {' and its '.join(cuts)}." if cuts else "Nothing is cut."
+    cuts = [f"{node.factors.describe(i)} into {n:,}" for i, n in enumerate(counts) if n > 1]
+    text = f"Cuts its {', and its '.join(cuts)}." if cuts else "Nothing is cut."
     copies = sharding.devices // ax.ways(ax.in_space(sharding.all_axes))
     if copies > 1 and planned.options.is_planned:
         text += f" {copies:,} ranks repeat each part."

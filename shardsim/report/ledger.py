@@ -8,17 +8,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple
 
-from shardsim.cost.outline import transfer_itemsize
 from shardsim.graph.ir import Node, Repeat, Value, join
 from shardsim.graph.state import State
 from shardsim.planner.assign import is_forward
 from shardsim.planner.plan import Planned
 from shardsim.primitives.basic import Cast
-from shardsim.program.ir import Compute, Transfer
+from shardsim.program.ir import Compute
 from shardsim.program.traffic import Collective, collectives
+from shardsim.report.pieces import Prices
 
 
 @dataclass(eq=False)
@@ -57,7 +56,7 @@ class _Use(NamedTuple):
 
 class Ledger:
     def __init__(self, planned: Planned) -> None:
-        self.planned = planned
+        self.planned, self.prices = planned, Prices(planned.estimate)
         self.ops: dict[Node, OpAccount] = {}
         self._by_name: dict[str, _Use] = {}
         self._by_weight: dict[int, _Use] = {}  # the first use, by a buffer's `value`
@@ -93,10 +92,11 @@ class Ledger:
                 yield node.name, node, node.inputs
 
     def _charge_kernels(self) -> None:
-        program, seconds = self.planned.program, cache(self.planned.options.costs.seconds)
+        program = self.planned.program
         for section, name, one in program.walk():
             if isinstance(one, Compute) and (use := self._by_name.get(name)):
-                use.op.by_stage[section.stage] += seconds(one) * program.runs[section]
+                seconds = self.prices.of(one, section.stage).kernels
+                use.op.by_stage[section.stage] += seconds * program.runs[section]
 
     def _grouped_transfers(self) -> list[TransferAccount]:
         groups: dict[object, TransferAccount] = {}
@@ -107,7 +107,8 @@ class Ledger:
             if owner and operand is None:
                 operand = next((i for i, x in enumerate(owner.node.inputs) if id(x) == moved), None)
             link = self.planned.estimate.link_of(entry)
-            what = entry.kind, entry.phase, entry.group_size, entry.reason, link, operand
+            reason = "" if entry.kind == "Send" else entry.reason  # which only says where to
+            what = entry.kind, entry.phase, entry.group_size, reason, link, operand
             key = owner or re.sub(r"\d+", "", name), what
             if key not in groups:
                 groups[key] = TransferAccount(
@@ -118,13 +119,6 @@ class Ledger:
             group = groups[key]
             group.names[name] = None
             group.bytes += entry.bytes
-            group.by_stage[entry.stage] += self._seconds(entry, link) * entry.runs
+            seconds = self.prices.of(entry.instruction, entry.stage).transfers
+            group.by_stage[entry.stage] += seconds * entry.runs
         return list(groups.values())
-
-    def _seconds(self, entry: Collective, link: str) -> float:
-        costs, one = self.planned.options.costs, entry.instruction
-        if isinstance(one, Transfer):
-            wire = costs.wire(one.move, transfer_itemsize(one, costs), self.planned.program.devices)
-        else:
-            wire = costs.send(one.inputs[0].shard_bytes, link == "inter_node")
-        return wire.seconds(costs.software)

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from shardsim.files.units import duration, size
 from shardsim.api.forecast import forecast
 from shardsim.api.plan import Plan
 from shardsim.api.verify.run import static_findings
 from shardsim.files.text import write_text
+from shardsim.files.units import duration, size
 from shardsim.layout.drawing import COLOURS
 from shardsim.report import answer, charts
 from shardsim.report.entries import entries
@@ -45,6 +45,9 @@ def render(plan: Plan, title: str) -> str:
         options=planned.options,
         parallel=planned.parallel,
         search=planned.search,
+        contenders=planned.contenders,
+        contested=dict.fromkeys(key for one in planned.contenders for key in one.parallel),
+        has_loop=charts.has_loop(planned.program),
         estimate=forecast(planned),
         findings=static_findings(planned),
         bottleneck=answer.bottleneck(ledger),
@@ -63,7 +66,7 @@ def page_data(ledger: Ledger) -> dict[str, Any]:
         "colours": COLOURS,
         "links": answer.LINKS,
         "graph": flow(ledger),
-        "timeline": charts.timeline(estimate),
+        "timeline": charts.timeline(estimate, ledger.prices),
         "memory": charts.memory(estimate),
         **entries(ledger),
     }

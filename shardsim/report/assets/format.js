@@ -41,5 +41,5 @@ function numbers(sorted) {
 /** As in "(4,1) (2,1)", with the real cuts in bold. */
 function strategyCode(strategy) {
   const cut = (ways, i) => [i > 0 && ",", ways > 1 ? html("b", {}, ways) : ways];
-  return html("code", {}, strategy.map((cuts, i) => [i > 0 && " ", "(", cuts.map(cut), ")"]));
+  return html("code", { class: "strategy" }, strategy.map((cuts, i) => [i > 0 && " ", "(", cuts.map(cut), ")"]));
 }

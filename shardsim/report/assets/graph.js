@@ -86,7 +86,10 @@ function graphView(list, data, onChoice) {
       return html("button", { ...attributes, onclick: () => activate(i) }, edges(row, width), content);
     });
     const more = `Show more: ${count(rows.length - limit)} rows are left`;
-    fill(list, buttons, rows.length > limit && html("button", { class: "row link", onclick: () => moveTo(limit) }, more));
+    // A block's rows stand together, so that its heading stays in view for as long as they do.
+    const groups = [];
+    buttons.forEach((button, i) => ("block" in rows[i] ? groups.at(-1).push(button) : groups.push([button])));
+    fill(list, groups.map((group) => html("div", {}, group)), rows.length > limit && html("button", { class: "row link", onclick: () => moveTo(limit) }, more));
   }
 
   function mark(i) {
@@ -130,7 +133,7 @@ function graphView(list, data, onChoice) {
     const i = rows.findIndex((row) => row.op === number);
     mark(i);
     const below = buttons[i].getBoundingClientRect().top - list.getBoundingClientRect().top;
-    if (below < 0 || below > list.clientHeight - ROW) list.scrollTop += below - list.clientHeight / 2;
+    if (below < ROW || below > list.clientHeight - ROW) list.scrollTop += ROW * Math.round((below - list.clientHeight / 2) / ROW);
     return buttons[i];
   };
 }

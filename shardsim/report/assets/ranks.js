@@ -40,7 +40,7 @@ function cellsFor(devices, node, width) {
   const gap = columns > node && node > 1 ? 3 : 0;
   const across = Math.min(44, (width - gap * (Math.ceil(columns / node) - 1)) / columns);
   const rows = Math.ceil(devices / columns);
-  const down = Math.min(across, 32, Math.max(2, Math.floor(224 / rows)));
+  const down = Math.min(across, 32, Math.max(2, Math.floor(192 / rows)));
   const x = (rank) => (rank % columns) * across + Math.floor((rank % columns) / node) * gap;
   const y = (rank) => Math.floor(rank / columns) * down;
   const margin = down > 12 ? 2 : down > 4 ? 1 : 0;
@@ -109,7 +109,7 @@ function rankGrid(data, layout, first) {
   const entry = (ranks, i) =>
     html("li", { style: `--series:${colours[i]}` }, html("code", {}, sliceOf(layout, ranks[0])), named(ranks));
   const legend = html("ul", { class: "legend" }, listed.map(entry));
-  const rest = `${count(slices.length - listed.length)} more slices, in which the colours repeat. Point at a rank.`;
+  const rest = `${count(slices.length - listed.length)} more slices; the colours repeat. Point at a rank.`;
   fill(readout, slices.length > listed.length && rest);
   return { parts: [plot, legend, readout], draw: () => onWidth(plot, draw) };
 }

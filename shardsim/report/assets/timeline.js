@@ -1,29 +1,27 @@
 // Each stage's tasks over the step.
 
-const WORK = {
+const SERIES = {
   forward: "forward",
   backward: "backward",
-  weights: "weight-gradients",
-  once: "once",
-};
-const SERIES_NAMES = {
-  "weight-gradients": "weight gradients",
-  once: "once per step",
+  weights: "weight gradients",
+  once: "outside the loop",
+  update: "update",
   communication: "exposed communication",
+  bubble: "bubble",
 };
-const seriesName = (series) => SERIES_NAMES[series] ?? series;
 
 function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
   const stages = packed.map((tasks) =>
     tasks.map(([kind, microBatch, start]) => {
-      const [work, chunk, seconds, exposed] = kinds[kind];
-      return { series: WORK[work], chunk, microBatch, seconds, exposed, start: start * tick };
+      const [series, title, seconds, exposed] = kinds[kind];
+      return { series, title, microBatch, seconds, exposed, start: start * tick };
     }),
   );
   const [plot, readout] = [".plot", ".readout"].map((name) => section.querySelector(name));
   const lane = clamp(Math.floor(400 / stages.length), 6, 34);
   const height = lane - (lane > 12 ? 3 : 1);
   const bottom = lane * stages.length + 4;
+  const digits = String(greatest(stages.flat().map((task) => task.microBatch))).length;
   const [cursor, brush] = ["cursor", "brush"].map((name) => svg("path", { class: name }));
   let [view, x, anchor] = [[0, step], null, null];
   let [stage, position] = [0, 0];
@@ -49,9 +47,10 @@ function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
         const band = (height * task.exposed) / task.seconds;
         (paths[task.series] ??= []).push(box(left, top, length, height - band));
         paths.communication.push(box(left, top + height - band, length, band));
-        if (task.microBatch !== null && length > 4 + 6 * String(task.microBatch).length && height - band > 12) {
+        const text = task.microBatch ?? task.title.split(" ")[0];
+        if (length > 4 + 6 * (text.length ?? digits) && height - band > 12 && task.series !== "once") {
           const place = { x: left + length / 2, y: top + (height - band) / 2 + 4, "text-anchor": "middle" };
-          labels.push(svg("text", { class: task.series === "backward" ? "on-dark" : "on-light", ...place }, task.microBatch));
+          labels.push(svg("text", { class: task.series === "backward" ? "on-dark" : "on-light", ...place }, text));
         }
       }
     });
@@ -84,9 +83,9 @@ function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
     }
     const [left, right] = span(task);
     cursor.setAttribute("d", box(left, 1 + stage * lane, right - left, height));
-    const which = task.microBatch === null ? "" : ` of micro-batch ${task.microBatch}, chunk ${task.chunk}`;
+    const which = task.microBatch === null ? "" : `, micro-batch ${task.microBatch}`;
     const exposed = task.exposed ? `, of which ${duration(task.exposed)} is exposed communication` : "";
-    fill(readout, `Stage ${stage}, ${seriesName(task.series)}${which}: starts at ${duration(task.start)} and takes ${duration(task.seconds)}${exposed}.`);
+    fill(readout, `Stage ${stage}, ${task.title}${which}: starts at ${duration(task.start)} and takes ${duration(task.seconds)}${exposed}.`);
   }
 
   function pointAt(next, time = stages[stage][position]?.start) {
@@ -129,8 +128,8 @@ function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
     button.addEventListener("click", () => zoom(Number(button.dataset.zoom)));
   }
 
-  const works = Object.keys(WORK).filter((work) => kinds.some(([own]) => own === work));
-  const series = [...works.map((work) => WORK[work]), "communication", "bubble"];
-  fill(section.querySelector(".legend"), series.map((name) => html("li", { class: name }, seriesName(name))));
+  const present = new Set([...kinds.map(([series]) => series), "communication", stages.length > 1 && "bubble"]);
+  const legend = Object.entries(SERIES).filter(([series]) => present.has(series));
+  fill(section.querySelector(".legend"), legend.map(([series, name]) => html("li", { class: series }, name)));
   onWidth(plot, draw);
 }
