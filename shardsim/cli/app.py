@@ -1,14 +1,13 @@
 """The list of commands, and how errors become exit statuses."""
 
 import gc
-import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from shardsim.cli import check, execute, init, listing, plan, report, run, schema
+from shardsim.cli import calibrate, check, execute, init, listing, plan, report, run, schema
 from shardsim.errors import PlanError, RunError, ShardsimError
 
 app = typer.Typer(
@@ -24,6 +23,7 @@ app.command("plan")(plan.command)
 app.command("check")(check.command)
 app.command("report")(report.command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute.command)
+app.command("calibrate")(calibrate.command)
 app.command("list")(listing.command)
 app.command("init")(init.command)
 app.command("schema")(schema.command)

@@ -1,14 +1,16 @@
 """From measured runs to a software profile, with its error on runs that the fit has not seen."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from shardsim.api.plan import plan
 from shardsim.cost.fit import Sample, fit
-from shardsim.cost.software import Software, Validation, features
-from shardsim.errors import FileError, ShardsimError
+from shardsim.cost.software import Software, Validation, features, load_software
+from shardsim.errors import ArgumentError, FileError, ShardsimError
+from shardsim.files import bundled
 from shardsim.jobs.kinds import build_workload
 from shardsim.jobs.runs import Run
 
@@ -37,6 +39,31 @@ class Prediction(NamedTuple):
     @property
     def memory_error(self) -> float | None:
         return self.peak_bytes / self.run.peak_bytes - 1 if self.run.peak_bytes else None
+
+
+class Errors(NamedTuple):
+    """As fractions of what was measured. Only the bias, a median, has a sign."""
+
+    runs: int
+    step_mean: float
+    step_median: float
+    step_bias: float
+    step_worst: float
+    memory_median: float | None
+
+
+def of_one_stack(runs: Sequence[Run], software: str | None) -> tuple[Software, list[Run]]:
+    """The profile that gives the switches, and its runs. Those that name another are left aside."""
+    named = sorted({str(run.row["software"]) for run in runs if "software" in run.row})
+    if len(named) < 2:
+        name = software or next(iter(named), None)
+        is_new = not software and name and name not in bundled.names("software")
+        return Software(name=str(name)) if is_new else load_software(name), list(runs)
+    if not software or (chosen := Path(software).stem) not in named:
+        raise ArgumentError(
+            f"The runs come from several stacks: {', '.join(named)}. Choose one with --software."
+        )
+    return load_software(software), [run for run in runs if run.row.get("software") == chosen]
 
 
 def plan_run(run: Run, stack: Software, memory_stage: int | None = None) -> PlannedRun:
@@ -96,3 +123,23 @@ def _ratios(errors: Sequence[float]) -> tuple[float, float]:
     ratios = 1 / (1 + np.array(errors))
     low, high = np.quantile(ratios, 0.1, method="lower"), np.quantile(ratios, 0.9, method="higher")
     return max(min(np.floor(low * 100) / 100, 1), 0.01), max(np.ceil(high * 100) / 100, 1)
+
+
+def errors(predictions: Sequence[Prediction]) -> Errors:
+    steps = np.array([p.step_error for p in predictions])
+    memory = [abs(p.memory_error) for p in predictions if p.memory_error is not None]
+    sizes = np.abs(steps)
+    figures = sizes.mean(), np.median(sizes), np.median(steps), sizes.max()
+    return Errors(len(steps), *map(float, figures), float(np.median(memory)) if memory else None)
+
+
+def table(title: str, rows: Mapping[str, Errors]) -> str:
+    """In Markdown."""
+    cells = [(title, "runs", "step: mean", "median", "bias", "worst", "memory: median")]
+    for name, (runs, mean, median, bias, worst, memory) in rows.items():
+        steps = f"{mean:.1%}", f"{median:.1%}", f"{bias:+.1%}", f"{worst:.0%}"
+        cells.append((name, str(runs), *steps, "" if memory is None else f"{memory:.1%}"))
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    cells.insert(1, ("-" * first, *(":".rjust(width, "-") for width in widths)))  # type: ignore[arg-type]
+    lines = ([name.ljust(first), *map(str.rjust, rest, widths)] for name, *rest in cells)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -53,10 +53,11 @@ class Run:
         return Job(beside if beside.is_file() else str(self.row["job"]), overrides)
 
 
-def read_runs(path: Path) -> list[Run]:
+def read_runs(path: Path, cluster: str | None = None) -> list[Run]:
+    """`cluster` is the hardware of the runs that name none."""
     text = read_text(path)
     rows = _json_rows(text, path) if text.lstrip()[:1] in "[{" else _csv_rows(text, path)
-    runs = [_run(path, place, row) for place, row in rows]
+    runs = [_run(path, place, row, cluster) for place, row in rows]
     if not runs:
         raise FileError(f"{path}: the file holds no runs.")
     return runs
@@ -94,8 +95,10 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         raise FileError(f"{path}: not valid CSV: {error}.") from None
 
 
-def _run(path: Path, place: str, given: dict[str, Any]) -> Run:
+def _run(path: Path, place: str, given: dict[str, Any], cluster: str | None) -> Run:
     row = {key: value for key, value in given.items() if value not in (None, "")}
+    if cluster and "hardware" not in row:
+        row.setdefault("cluster", cluster)
     needed = ["step_seconds"]
     if "job" not in row:
         needed += [*_SHAPE_KEYS, "devices", "hardware" if "hardware" in row else "cluster"]

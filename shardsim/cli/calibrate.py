@@ -1,0 +1,115 @@
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shardsim.cli.options import JsonOption
+from shardsim.cli.output import print_json, stdout_to_stderr
+from shardsim.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from shardsim.files.documents import Document
+
+
+def command(
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUNS...", help="Runs in JSON or CSV, or output of nccl-tests."),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="By default a new calibrated.yaml."),
+    ] = None,
+    software: Annotated[
+        str | None, typer.Option(metavar="PROFILE", help="The stack that made the runs.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="HARDWARE", help="For nccl-tests, or runs that name none.")
+    ] = None,
+    memory_stage: Annotated[
+        int | None,
+        typer.Option(min=0, help="The pipeline stage whose memory was read; else the fullest."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fit a software profile to measured runs, or a cluster's links to nccl-tests."""
+    from shardsim.cost.nccl import is_sweep
+    from shardsim.files.text import read_text
+
+    path = output or Path("calibrated.yaml")
+    if not output and path.exists():
+        raise ArgumentError(f"{path} exists. Name the file to write with -o.")
+    if path.resolve() in map(Path.resolve, files):
+        raise ArgumentError(f"{path} holds your measurements. Name another file with -o.")
+    texts = {file: read_text(file) for file in files}
+    sweeps = [is_sweep(text) and text.lstrip()[:1] not in "[{" for text in texts.values()]
+    if any(sweeps) and (not all(sweeps) or software or memory_stage is not None or not cluster):
+        raise ArgumentError(
+            "The output of nccl-tests goes alone, with --cluster naming the preset or file that "
+            "gives the other figures, as in --cluster h100-sxm."
+        )
+    with stdout_to_stderr(as_json):
+        if cluster and all(sweeps):
+            found = _links(texts, cluster, path)
+        else:
+            found = _profile(files, software, cluster, memory_stage, path)
+    if as_json:
+        print_json({"format": 1, "output": str(path), **found})
+
+
+def _links(texts: dict[Path, str], base: str, path: Path) -> dict[str, Any]:
+    from shardsim.cost.cluster import load_cluster
+    from shardsim.cost.nccl import measured_keys, read_sweep
+
+    cluster, keys = load_cluster(base), {}
+    sweeps = {file: read_sweep(text, file) for file, text in texts.items()}
+    # The latency within a node comes first, since that between nodes is what remains.
+    for file, sweep in sorted(sweeps.items(), key=lambda item: (item[1].nodes, item[1].ranks)):
+        keys |= measured_keys(cluster, sweep, file)
+        cluster = cluster.model_copy(update=keys)
+        speed = f"{sweep.bandwidth / 1e9:,.1f} GB/s"
+        print(f"{file}: {speed} on {sweep.ranks} ranks in {sweep.nodes} node(s)")
+    _write(path, cluster, f"Measured with nccl-tests: {', '.join(keys)}.")
+    print(f"Wrote {path}; name it under `cluster` in a job.")
+    return {"keys": keys}
+
+
+def _profile(
+    files: list[Path], software: str | None, cluster: str | None, stage: int | None, path: Path
+) -> dict[str, Any]:
+    from shardsim.jobs import calibration
+    from shardsim.jobs.runs import read_runs
+
+    stack, runs = calibration.of_one_stack(
+        [run for file in files for run in read_runs(file, cluster)], software
+    )
+    if ignored := sorted({key for run in runs for key in run.ignored}):
+        print(f"note: these columns have no effect: {', '.join(ignored)}", file=sys.stderr)
+    planned = [calibration.plan_run(run, stack, stage) for run in runs]
+    method, groups = calibration.held_out(runs)
+    profile, predictions = calibration.calibrate(stack, planned, groups)
+    _write(path, profile, f"Fitted by `shardsim calibrate` to {len(runs)} measured runs.")
+
+    models = dict.fromkeys(run.model for run in runs)
+    by_model = {m: calibration.errors([p for p in predictions if p.run.model == m]) for m in models}
+    overall = calibration.errors(predictions)
+    print(f"Errors of {stack.name}, {method}:\n")
+    print(calibration.table("model", by_model | {"all": overall}))
+    print(f"\nWrote {path}; name it under `software` in a job.")
+    return {
+        "left_out": method,
+        **overall._asdict(),
+        "models": {model: own._asdict() for model, own in by_model.items()},
+    }
+
+
+def _write(path: Path, document: "Document", comment: str) -> None:
+    import yaml
+
+    from shardsim.files.documents import FORMAT
+    from shardsim.files.text import write_text
+
+    keys = {"format": FORMAT, **document.model_dump(mode="json", exclude_none=True)}
+    body = yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=100)
+    write_text(path, f"# {comment}\n# Bare numbers are in seconds, bytes and FLOPs.\n{body}")
