@@ -65,6 +65,9 @@ class Compiler:
     def mode_for(self, net: Callable[..., Any]) -> str:
         return context.parallel.parallel_mode
 
+    def is_alone(self, net: Callable[..., Any]) -> bool:
+        return context.parallel.device_num == 1 or self.mode_for(net) == "stand_alone"
+
     def plan(self, call: Call, setup: Setup, tensors: Sequence[Any]) -> Plan:
         return plan_for(setup)
 
@@ -75,8 +78,7 @@ _loaded: list[Plan] = []
 
 def is_parallel(net: Callable[..., Any]) -> bool:
     """Whether a call from here is planned, and runs on the emulated devices."""
-    is_alone = context.parallel.device_num == 1 or compiler.mode_for(net) == "stand_alone"
-    return not is_alone and trace.current() is None
+    return trace.current() is None and not compiler.is_alone(net)
 
 
 def call(net: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:

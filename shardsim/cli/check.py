@@ -30,6 +30,7 @@ def command(
 ) -> None:
     """Compare one sharded training step with one device."""
     from shardsim.api.verify import Finding, Report, verify
+    from shardsim.compat import check_rules
 
     with opened(job, overrides, as_json) as workload:
         options = workload.job.plan_options()
@@ -39,6 +40,8 @@ def command(
         try:
             if rules:
                 _apply_rules(workload)
+            if rules:
+                check_rules(workload.step, *workload.specs, **options)
             report = verify(workload.step, *inputs, **options, backend=backend.value)
         except PlanError as refusal:
             findings = [Finding("refused", "error", str(refusal))]

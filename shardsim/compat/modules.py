@@ -25,6 +25,7 @@ _TRAIN = "amp callback dataset_helper loss_scale_manager metrics model serializa
 # Per package: its sources, of which a later one wins, and its modules, which all have its names.
 _PACKAGES = {
     "": ("shardsim .dtype .toplevel .training", ""),
+    "_c_expression": ("shardsim.common.tensor", ""),
     "_checkparam": (".checkparam", ""),
     "amp": ("shardsim.train.amp", ""),
     "common": ("shardsim .dtype .toplevel .executor", _COMMON),

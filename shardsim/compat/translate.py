@@ -11,8 +11,16 @@ LOOKUPS = ("Gather", "SparseGatherV2", "EmbeddingLookup")
 
 def translate(graph: Graph, options: Options) -> None:
     for node in graph.distinct_nodes():
+        if is_passed_over(node):
+            node.strategy = None
         if node.strategy and all(isinstance(entry, tuple) for entry in node.strategy.inputs):
             node.strategy = _translated(node, node.strategy, options.stage_devices)
+
+
+def is_passed_over(node: Node) -> bool:
+    """Whether MindSpore never reads the node's strategy."""
+    is_idle_reshape = node.op.name == "Reshape" and node.inputs[0].shape == node.outputs[0].shape
+    return is_idle_reshape or node.op.name == "DropoutGenMask"
 
 
 def attributes(node: Node) -> dict[str, Any]:
@@ -31,8 +39,6 @@ def _translated(node: Node, strategy: Strategy, devices: int) -> Strategy:
     if name in LOOKUPS and manual_split(node):
         # MindSpore trusts each rank's indices to fall in its own rows. With all rows, any may.
         return replace(strategy, inputs=((1, *cuts[0][1:]), *cuts[1:]))
-    if name == "DropoutDoMask" and len(cuts) == 1:
-        return replace(strategy, inputs=cuts * 2)
     if name == "MatMul" and attributes(node).get("forward_reduce_scatter"):
         return _scattering(node, strategy, devices)
     return strategy

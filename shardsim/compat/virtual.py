@@ -37,4 +37,8 @@ class _VirtualOutput(_Virtual):
 
 
 def with_virtual_output(net: Callable[..., Any], *inputs: Any) -> Any:
-    return map_tensors(lambda y: _VirtualOutput()(y) if y.size > 1 else y, net(*inputs))
+    def pinned(y: Any) -> Any:
+        is_computed = all(y is not x for x in inputs)
+        return _VirtualOutput()(y) if is_computed and y.size > 1 else y
+
+    return map_tensors(pinned, net(*inputs))

@@ -15,7 +15,7 @@ from shardsim.common.parameter import DEFAULT_NAME, Parameter, ParameterTuple
 from shardsim.common.settings import one_of
 from shardsim.common.tensor import Tensor
 from shardsim.common.tree import map_tensors
-from shardsim.dtypes import DType, is_float
+from shardsim.dtypes import DType, bfloat16, float16, float32, is_float
 from shardsim.errors import ArgumentError, ArgumentTypeError
 from shardsim.graph import trace
 from shardsim.graph.ir import Strategy, join
@@ -245,7 +245,11 @@ class Cell:
         return {name: flag for name, flag in self._members(bool) if not name.startswith("_")}
 
     def add_flags(self, **flags: Any) -> Self:
+        """The flags `fp16`, `bf16` and `fp32` are an older spelling of `to_float`."""
         vars(self).update(flags)
+        for flag, dtype in ("fp16", float16), ("bf16", bfloat16), ("fp32", float32):
+            if flags.get(flag):
+                self._float_type = dtype
         return self
 
     def add_flags_recursive(self, **flags: Any) -> Self:

@@ -39,9 +39,14 @@ class Primitive:
         self.attrs[name] = value
         return self
 
-    def shard(self, in_strategy: Any = None, out_strategy: Any = None) -> Self:
-        """Fix how the op is cut: per input, a tuple with each dimension's cuts, or a layout."""
-        self._strategy = strategy_of(in_strategy, out_strategy)
+    def shard(
+        self, in_strategy: Any = None, out_strategy: Any = None, *, strategy: Any = None
+    ) -> Self:
+        """Fix how the op is cut: per input, a tuple with each dimension's cuts, or a layout.
+
+        `strategy` is the older name of `in_strategy`.
+        """
+        self._strategy = strategy_of(in_strategy if strategy is None else strategy, out_strategy)
         return self
 
     set_strategy = shard

@@ -12,12 +12,12 @@ from shardsim.graph.source import user_line
 from shardsim.ops.array_ops import Bare
 
 # Programs register kernels for these by name. Building one is an error.
-UNIMPLEMENTED = """AvgPoolGrad BatchNormGrad BiasAddGrad ConcatOffset Conv2DBackpropFilter FlattenGrad
-    MaxPoolGrad MaxPoolGradWithArgmax MaxPoolWithArgmax ReluGrad ResizeBilinear
+UNIMPLEMENTED = """AvgPoolGrad BatchNormGrad BiasAddGrad ConcatOffset Conv2DBackpropFilter
+    FlattenGrad MaxPoolGrad MaxPoolGradWithArgmax MaxPoolWithArgmax ReluGrad ResizeBilinear
     ResizeBilinearGrad""".split()  # noqa: SIM905
 
 __all__ = [
-    "FastGelu", "Gelu", "InvertPermutation", "Load", "ScalarCast", "UpdateState", "_VirtualDataset",
+    "ApplyMomentum", "FastGelu", "Gelu", "InvertPermutation", "Load", "ScalarCast", "UpdateState", "_VirtualDataset",
     "_VirtualOutput", "_primexpr", "constexpr", "make_range", "tuple_len",
 ]  # fmt: skip
 __all__ += UNIMPLEMENTED
@@ -36,6 +36,21 @@ _primexpr = constexpr
 
 def make_range(*limits: int) -> tuple[int, ...]:
     return tuple(range(*limits))
+
+
+class ApplyMomentum(Bare):
+    def __init__(
+        self, use_nesterov: bool = False, use_locking: bool = False, gradient_scale: float = 1.0
+    ) -> None:
+        self.use_nesterov, self.gradient_scale = use_nesterov, gradient_scale
+
+    def __call__(
+        self, variable: Any, velocity: Any, rate: Any, gradient: Any, momentum: Any
+    ) -> Any:
+        gradient = gradient * self.gradient_scale
+        velocity = ops.assign(velocity, velocity * momentum + gradient)
+        step = gradient + velocity * momentum if self.use_nesterov else velocity
+        return ops.assign_sub(variable, step * rate)
 
 
 class Load(ops.Depend):

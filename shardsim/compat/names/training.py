@@ -5,9 +5,9 @@ from typing import Any
 
 from shardsim import context, nn, ops, train
 from shardsim.api import implicit
-from shardsim.api.layouts import readers
 from shardsim.compat.dialect import is_strict
 from shardsim.compat.rules.refusal import Refusal
+from shardsim.planner.assign import is_forward
 
 __all__ = ["DatasetHelper", "Model", "connect_network_with_dataset"]
 
@@ -53,7 +53,7 @@ def _list_own_stage(network: nn.Cell) -> None:
         return
     graph, options = latest.plan._planned.graph, latest.plan._planned.options
     own = (None, options.reporter // options.stage_devices)
-    uses = [(x, node.scope.stage) for x, node, _ in readers(graph) if node.scope.phase == "forward"]
+    uses = [(x, node.scope.stage) for node in filter(is_forward, graph.nodes) for x in node.inputs]
     foreign = {x for x, _ in uses} - {x for x, stage in uses if stage in own}
 
     def parameters_and_names(*arguments: Any, **keywords: Any) -> Iterator[Any]:

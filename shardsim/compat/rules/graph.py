@@ -1,8 +1,8 @@
 """The rules that hold for every op, and those between ops."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from math import prod
-from typing import Any
 
 from shardsim import context
 from shardsim.api.layouts import readers
@@ -17,10 +17,11 @@ from shardsim.compat.rules.operators import (
     name_of,
 )
 from shardsim.compat.rules.refusal import Refusal
-from shardsim.compat.translate import translate
+from shardsim.compat.translate import is_passed_over, translate
 from shardsim.graph.ir import Graph, Node, Value
 from shardsim.layout import axes as ax
 from shardsim.layout.grid import Placement
+from shardsim.layout.layout import Layout
 from shardsim.planner.assign import is_forward
 from shardsim.planner.options import Options
 from shardsim.planner.sharding import Sharding, layouts
@@ -36,8 +37,11 @@ def check_context() -> None:
         raise Refusal("it plans only for the targets Ascend and GPU")
 
 
-def review(graph: Graph, options: Options) -> None:
-    """Raise what MindSpore would; else leave the strategies as the planner takes them."""
+def review(graph: Graph, options: Options, undo: ExitStack) -> None:
+    """Raise what MindSpore would, or else ready the graph for the planner.
+
+    What that changes in the parameters, `undo` takes back.
+    """
     _check_initializers(graph)
     if options.mode not in ("semi_auto", "auto"):
         return
@@ -49,7 +53,11 @@ def review(graph: Graph, options: Options) -> None:
     shardings = {node: own for node in planned if (own := _sharding(node, options))}
     if options.mode == "auto" and algorithm["fully_use_devices"]:
         _check_full_use(shardings, options.stage_devices)
-    _check_shared_inputs(graph, shardings, options)
+    wanted = _shared_inputs(graph, shardings, options)
+    for state, value in graph.reads.items():
+        if options.zero_stage and value in wanted and not _can_scatter(wanted[value], options):
+            undo.callback(setattr, state, "may_scatter", state.may_scatter)
+            state.may_scatter = False
 
 
 def _check_initializers(graph: Graph) -> None:
@@ -82,7 +90,11 @@ def _planned_nodes(graph: Graph) -> list[Node]:
         if node.strategy or not is_outside or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             planned.append(node)
-    return [node for node in reversed(planned) if name_of(node) not in UNPLANNED]
+    return [
+        node
+        for node in reversed(planned)
+        if name_of(node) not in UNPLANNED and not is_passed_over(node)
+    ]
 
 
 def _check_node(node: Node, options: Options) -> None:
@@ -110,14 +122,19 @@ def _check_node(node: Node, options: Options) -> None:
         place = f"{node} has no strategy, so it gets {cuts}"
     use = Use(node, cuts, devices)
     limits = LIMITS.get(name, _no_limits if name in FREE else _batch_only)
+    if not strategy and _is_in_layer(node):
+        limits = _no_limits
     if cause := next(_misfits(use), None) or next(limits(use), None):
         raise Refusal(cause, place)
 
 
 def _is_written_out(node: Node) -> bool:
     """Whether MindSpore has this very node. Inside its layers, it computes in other steps."""
-    in_layer = type(node.scope.owner).__module__.startswith("shardsim.nn.")
-    return bool(node.inputs) and (node.owner is not None or not in_layer)
+    return bool(node.inputs) and (node.owner is not None or not _is_in_layer(node))
+
+
+def _is_in_layer(node: Node) -> bool:
+    return type(node.scope.owner).__module__.startswith("shardsim.nn.")
 
 
 def _default(node: Node, devices: int) -> Tuples:
@@ -168,30 +185,41 @@ def _check_full_use(shardings: dict[Node, Sharding], devices: int) -> None:
     for node, sharding in shardings.items():
         if (used := ax.ways(sharding.all_axes)) not in (1, devices):
             raise Refusal(
-                f"with fully_use_devices a strategy must use 1 or all {devices} devices, not {used}",
+                f"with fully_use_devices an op must use 1 or all {devices} devices, not {used}",
                 str(node),
             )
 
 
-def _check_shared_inputs(graph: Graph, shardings: dict[Node, Sharding], options: Options) -> None:
+def _shared_inputs(
+    graph: Graph, shardings: dict[Node, Sharding], options: Options
+) -> dict[Value, Layout]:
+    """The layout of each argument and parameter, on which all its users must agree."""
     names = {value: f"argument {i}" for i, value in enumerate(graph.arguments)}
     names |= {value: state.name for state, value in graph.reads.items()}
-    first: dict[str, tuple[Node, Any]] = {}
+    origins = {value: value for value in names}
+    first: dict[Value, tuple[Node, Layout]] = {}
     for value, node, i in readers(graph):
-        if value not in names or not is_forward(node):
+        if value not in origins or not is_forward(node):
             continue
         if node.op.name == "Identity" and not node.strategy:
-            names[node.outputs[0]] = names[value]
+            origins[node.outputs[0]] = origins[value]
         elif node in shardings:
-            layout = layouts(node, shardings[node]).inputs[i]
-            replicas = ax.unordered(layout.cut_axes) if options.stages == 1 else None
-            other, wanted = first.setdefault(names[value], (node, (layout.tiles, replicas)))
-            if wanted != (layout.tiles, replicas):
+            own = layouts(node, shardings[node]).inputs[i]
+            other, theirs = first.setdefault(origins[value], (node, own))
+            shares_ranks = ax.unordered(own.cut_axes) == ax.unordered(theirs.cut_axes)
+            if own.tiles != theirs.tiles or not (shares_ranks or options.stages > 1):
                 raise Refusal(
-                    f"{names[value]} is cut {layout.tiles} here and {wanted[0]} by {other.name}, "
-                    "but all its users must have the same slices on the same ranks",
+                    f"{names[origins[value]]} is read as {own} here and as {theirs} by "
+                    f"{other.name}, but all its users need the same slices on the same ranks",
                     str(node),
                 )
+    return {value: layout for value, (_, layout) in first.items()}
+
+
+def _can_scatter(layout: Layout, options: Options) -> bool:
+    """Its parallel optimizer cuts dimension 0 only, and only evenly."""
+    parts = options.zero_group or layout.devices // ax.ways(layout.cut_axes)
+    return bool(layout.shape) and layout.shard_shape[0] % parts == 0
 
 
 def _is_power_of_two(number: int) -> bool:
