@@ -1,6 +1,3 @@
-from dataclasses import replace
-from typing import TYPE_CHECKING
-
 import typer
 
 from shardsim.cli.options import (
@@ -14,9 +11,6 @@ from shardsim.cli.options import (
 )
 from shardsim.cli.output import print_json
 from shardsim.errors import PlanError
-
-if TYPE_CHECKING:
-    from shardsim.jobs.workload import Workload
 
 _MAX_BATCH_BYTES = 1 << 30
 
@@ -39,8 +33,6 @@ def command(
         inputs = workload.specs if is_huge else workload.batch(0)
         try:
             if rules:
-                _apply_rules(workload)
-            if rules:
                 check_rules(workload.step, *workload.specs, **options)
             report = verify(workload.step, *inputs, **options, backend=backend.value)
         except PlanError as refusal:
@@ -51,14 +43,3 @@ def command(
     else:
         print(report)
     raise typer.Exit(0 if report.ok else 1)
-
-
-def _apply_rules(workload: "Workload") -> None:
-    """Raises what MindSpore would refuse."""
-    from shardsim.api.plan import plan_for
-    from shardsim.api.request import setup_for
-    from shardsim.api.tracing import abstract
-    from shardsim.compat.rules import review
-
-    setup = setup_for(workload.step, abstract(workload.specs), **workload.job.plan_options())
-    plan_for(replace(setup, reviews=(*setup.reviews, review)))

@@ -4,7 +4,7 @@ A stage runs its instructions before the micro-batches, for each of them, or aft
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -34,7 +34,6 @@ from shardsim.program.ir import (
     Transfer,
 )
 from shardsim.program.order import waves
-
 
 _NOBODY = Label("", "", "update")
 
@@ -72,6 +71,7 @@ class _Assembler:
         self.made_at: dict[Buffer, _Place] = {}
         self.labels: dict[Buffer, Label] = {}
         self.totals: set[Buffer] = set()  # complete only after the loop
+        self.subtotals: dict[Buffer, dict[int, Buffer]] = defaultdict(dict)  # by stage
         self.copies: dict[tuple[Buffer, int], Buffer] = {}
         self.turns: dict[tuple[str, int], int] = defaultdict(int)
         self.inputs: list[Input] = []
@@ -82,12 +82,14 @@ class _Assembler:
 
     def program(self) -> Program:
         for instruction, is_moved in _hoisted(self.lowered.instructions):
+            self._join_subtotals(instruction.inputs)
             stays = is_moved and instruction.inputs[0] not in self.totals
             place = self.made_at[instruction.inputs[0]] if stays else self._place(instruction)
             if isinstance(instruction, Compute) and instruction.op.is_sum and place.time == "after":
                 instruction, place = self._summed_by_stage(instruction, place)
             self._put(instruction, place)
 
+        self._join_subtotals(self.lowered.results)
         results = iter(self.lowered.results)
         outputs = [self._output(next(results)) for _ in self.graph.outputs]
         updated = dict(zip(self.graph.writes, results, strict=True))
@@ -111,6 +113,10 @@ class _Assembler:
 
     def _put(self, instruction: Instruction, place: _Place) -> None:
         stage = self._stage(place)
+        total = instruction.outputs[0] if isinstance(instruction, Accumulate) else None
+        if total and total in self.made_at and self._stage_of(total) != stage:
+            own = self.subtotals[total].setdefault(stage, replace(total, value=0))
+            instruction = replace(instruction, outputs=(own,))
         inputs = tuple(
             [self._on(stage, buffer, instruction.label) for buffer in instruction.inputs]
         )
@@ -120,6 +126,14 @@ class _Assembler:
             self.made_at[buffer], self.labels[buffer] = place, instruction.label
         if isinstance(instruction, Accumulate):
             self.totals.update(instruction.outputs)
+
+    def _join_subtotals(self, buffers: Iterable[Buffer]) -> None:
+        """Several stages add to the gradient of a tied weight. Their sums meet after the loop."""
+        for total in filter(self.subtotals.__contains__, buffers):
+            for own in self.subtotals.pop(total).values():
+                joining = Accumulate((own,), (total,), self.labels[own])
+                self._put(joining, self._place(joining, self._stage_of(total)))
+            self.totals.remove(total)  # it is ready where it was last put
 
     def _summed_by_stage(self, total: Compute, place: _Place) -> tuple[Compute, _Place]:
         """Each other stage adds its own terms first, and sends one result."""

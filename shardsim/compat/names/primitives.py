@@ -13,8 +13,8 @@ from shardsim.ops.array_ops import Bare
 
 # Programs register kernels for these by name. Building one is an error.
 UNIMPLEMENTED = """AvgPoolGrad BatchNormGrad BiasAddGrad ConcatOffset Conv2DBackpropFilter
-    FlattenGrad MaxPoolGrad MaxPoolGradWithArgmax MaxPoolWithArgmax ReluGrad ResizeBilinear
-    ResizeBilinearGrad""".split()  # noqa: SIM905
+    FlattenGrad MaxPoolGrad MaxPoolGradWithArgmax MaxPoolWithArgmax ReluGrad
+    ResizeBilinear ResizeBilinearGrad""".split()  # noqa: SIM905
 
 __all__ = [
     "ApplyMomentum", "FastGelu", "Gelu", "InvertPermutation", "Load", "ScalarCast", "UpdateState", "_VirtualDataset",

@@ -103,7 +103,9 @@ def _check_node(node: Node, options: Options) -> None:
         raise Refusal("a planned net may hold no explicit collective", str(node))
     if strategy := options.strategy_of(node):
         has_layout = any(isinstance(entry, Placement) for entry in strategy.inputs)
-        if strategy.outputs or (has_layout and not strategy.is_hint):
+        # A file's out_strategy for a product stands for the attribute forward_reduce_scatter.
+        is_scatter = strategy.origin == "file" and name == "MatMul"
+        if not strategy.is_hint and (has_layout or (strategy.outputs and not is_scatter)):
             raise Refusal("out_strategy and Layout came with later versions", str(node))
         cuts = (
             as_tuples(node, from_strategy(node, strategy, options, node.name))
@@ -120,12 +122,21 @@ def _check_node(node: Node, options: Options) -> None:
     else:
         cuts = _default(node, devices)
         place = f"{node} has no strategy, so it gets {cuts}"
-    use = Use(node, cuts, devices)
-    limits = LIMITS.get(name, _no_limits if name in FREE else _batch_only)
-    if not strategy and _is_in_layer(node):
-        limits = _no_limits
-    if cause := next(_misfits(use), None) or next(limits(use), None):
+    if cause := objection(node, cuts, devices, is_limited=bool(strategy) or not _is_in_layer(node)):
         raise Refusal(cause, place)
+
+
+def objection(node: Node, cuts: Tuples, devices: int, is_limited: bool = True) -> str | None:
+    """Why the op by itself cannot have these cuts."""
+    use, name = Use(node, cuts, devices), name_of(node)
+    limits = LIMITS.get(name, _no_limits if name in FREE else _batch_only)
+    return next(_misfits(use), None) or (next(limits(use), None) if is_limited else None)
+
+
+def check_cuts(graph: Graph, shardings: dict[Node, Sharding], options: Options) -> None:
+    """The rules between ops, for cuts that are already chosen."""
+    _check_devices(options)
+    _check_shared_inputs(graph, shardings, options)
 
 
 def _is_written_out(node: Node) -> bool:

@@ -88,7 +88,7 @@ def _of(*names: str) -> Callable[[Limits], Limits]:
 
 _of("Softmax", "LogSoftmax", "L2Normalize")(lambda use: use.whole(use.op.axes))
 _of("Concat", "Split")(lambda use: use.whole([use.op.axis]))
-_of("SoftmaxCrossEntropyWithLogits", "TopK")(lambda use: use.whole([-1]))
+_of("SoftmaxCrossEntropyWithLogits", "CrossEntropy", "TopK")(lambda use: use.whole([-1]))
 _of("ReLUV2")(lambda use: use.whole([1]))
 _of("Unique")(lambda use: use.whole([0]))
 _of("LayerNorm")(lambda use: use.whole(range(use.op.first_axis, len(use.cuts[0]))))
