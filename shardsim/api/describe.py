@@ -53,6 +53,8 @@ def _op(planned: Planned, node: Node) -> dict[str, Any]:
     }
     if not node.op.has_expand and (wholes := cut_wholes(node, sharding)):
         entry["note"] = f"resharded around: it needs its {node.factors.describe(wholes[0])} whole"
+    if node in planned.assignment.on_parts:
+        entry["note"] = "applied to the parts of a pending sum, before their reduction"
     return entry
 
 

@@ -19,6 +19,8 @@ class Assignment:
     homes: dict[Value, Layout] = field(default_factory=dict)
     # The layout in which its first user reads a value. For a weight, that before ZeRO's cut.
     wanted: dict[Value, Layout] = field(default_factory=dict)
+    # Ops that lowering moved ahead of their operands' reduction, whatever their default cuts.
+    on_parts: set[Node] = field(default_factory=set)
 
 
 def given_cuts(graph: Graph, options: Options) -> dict[Node, Sharding]:

@@ -14,7 +14,7 @@ from shardsim.layout.layout import Layout
 from shardsim.layout.moves import plan_moves
 from shardsim.planner.assign import Assignment
 from shardsim.planner.options import Options
-from shardsim.planner.pending import carried, summed, why_pending
+from shardsim.planner.pending import carried, on_parts, summed, why_pending
 from shardsim.planner.roles import roles
 from shardsim.planner.sharding import Sharding, cut_wholes, inherited, is_expanded, layouts
 from shardsim.planner.versions import Cause, NeedsAllMicroBatches, Versions
@@ -107,7 +107,15 @@ class _Line:
         elif self._is_plain_sum(node):
             self._sum(node)
         else:
-            self._node(node, self.assignment.shardings[node])
+            self._node(node, self._sharding(node))
+
+    def _sharding(self, node: Node) -> Sharding:
+        sharding = self.assignment.shardings[node]
+        if self.assignment.origins.get(node) != "default" or node.strategy:
+            return sharding
+        if early := on_parts(node, sharding, self.versions, self.uses):
+            self.assignment.on_parts.add(node)
+        return early or sharding
 
     def settled(self, value: Value, layout: Layout, reason: str) -> Buffer:
         label = self.labels.get(value) or Label(self.versions.held[value][0].name, "", "forward")

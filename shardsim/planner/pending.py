@@ -10,7 +10,7 @@ from shardsim.layout import axes as ax
 from shardsim.layout.axes import Axes
 from shardsim.layout.layout import Layout
 from shardsim.layout.moves import spread
-from shardsim.planner.sharding import Sharding, layouts, workable
+from shardsim.planner.sharding import Sharding, following, is_expanded, layouts, workable
 from shardsim.planner.versions import Cause, Versions
 from shardsim.program.ir import Buffer, Compute
 
@@ -44,6 +44,24 @@ def carried(
         if axes:
             return group, axes
     return (), ()
+
+
+def on_parts(
+    node: Node, sharding: Sharding, versions: Versions, uses: Mapping[Value, int]
+) -> Sharding | None:
+    """Other cuts than its default, under which a cheap op passes its operands' pending sum on."""
+    tensors = [
+        pair for pair in zip(node.factors.inputs, node.inputs, strict=True) if pair[1].size > 1
+    ]
+    held = tuple((dims, versions.held[x][-1].layout) for dims, x in tensors)
+    if node.op.is_contraction or not held or not all(ax.in_space(x.pending) for _, x in held):
+        return None
+    theirs = following(node.factors, held, held[0][1].devices)
+    axes = (ax.in_time(a) + b for a, b in zip(sharding.axes, theirs.axes, strict=True))
+    theirs = theirs._replace(axes=tuple(axes))
+    if theirs.axes == sharding.axes or is_expanded(node, theirs):
+        return None
+    return theirs if ax.in_space(carried(node, theirs, versions, uses)[1]) else None
 
 
 def _is_safe(node: Node, terms: Sequence[Value]) -> bool:

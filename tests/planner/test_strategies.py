@@ -141,3 +141,10 @@ def test_data_parallel_ranks_have_values_of_their_own():
     expected = X[4:6], X.reshape(4, 2, 6).max(0), X, 4 * X[4:6]
     for ours, theirs in zip(results, expected, strict=True):
         np.testing.assert_allclose(ours.asnumpy(), theirs)
+
+
+def test_a_pending_sum_passes_through_linear_ops_that_have_no_strategy():
+    w, v, product = weight(6, 5), weight(6, 5, seed=1), ops.MatMul().shard(((1, 3), (3, 1)))
+    plan = checked_plan(lambda x: (2 * product(x, w) - product(x, v)).T.mean(), X, devices=3)
+    assert collectives(plan, "kind", "bytes") == [("AllReduce", 2 * 2 * 8)]
+    assert sum("note" in op for op in plan.to_dict()["ops"]) == 4
