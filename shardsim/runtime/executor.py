@@ -15,7 +15,7 @@ from shardsim.errors import RunError
 from shardsim.graph.state import Initial
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout, Region
-from shardsim.program.ir import Accumulate, Buffer, Compute, Program, Transfer
+from shardsim.program.ir import Accumulate, Buffer, Compute, Program, kind_of
 from shardsim.program.order import Step, Unrolled
 from shardsim.runtime.actions import Action, RankFailure, Worker, prepare
 from shardsim.runtime.routes import Shards, Stage
@@ -162,11 +162,7 @@ class Executor:
 
     def _timed(self, step: Step, action: Action, operands: list[Shards]) -> Sequence[Shards]:
         instruction, label = step.instruction, step.instruction.label
-        kind = type(instruction).__name__
-        if isinstance(instruction, Compute | Transfer):
-            kind = (
-                instruction.op.name if isinstance(instruction, Compute) else instruction.move.kind
-            )
+        kind = kind_of(instruction)
         self._stopwatch.begin(step.name, kind, label.phase, step.micro_batch, label.source)
         results = action(*operands)
         if not isinstance(instruction, Compute):  # which laps after each rank's kernel
