@@ -17,4 +17,4 @@ intra_node_share: 0.81    # ring collectives reach 363 GB/s on eight H200s
 intra_node_latency: 10 us
 # In the median job here, a 1 GiB collective took 22 ms on 64 devices and 161 ms on 512, whatever its
 # kind. Other jobs showed nothing of this. For a healthy EFA cluster, remove the line.
-handshake: 310 us
+handshake: 280 us

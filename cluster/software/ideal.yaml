@@ -26,3 +26,5 @@ fixed_bytes: 0
 composite_efficiency: 1
 ragged_stall: 0
 send_overhead: 0
+buckets: 0
+stranding: 0

@@ -3,3 +3,4 @@ name: torchtitan with torch.compile
 selective: products
 fuses: all
 overlaps_sends: true
+defers_reductions: true

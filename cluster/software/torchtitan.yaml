@@ -2,3 +2,4 @@ format: 1
 name: torchtitan
 selective: products
 overlaps_sends: true
+defers_reductions: true

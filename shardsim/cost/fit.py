@@ -30,7 +30,15 @@ TIME_NUMBERS = (
     "straggling",
     "step_overhead",
 )
-MEMORY_NUMBERS = ("activation_factor", "workspace", "staging", "allocator_slack", "fixed_bytes")
+MEMORY_NUMBERS = (
+    "activation_factor",
+    "workspace",
+    "buckets",
+    "staging",
+    "stranding",
+    "allocator_slack",
+    "fixed_bytes",
+)
 
 _NOISE = 0.05  # a run that is further off than this counts for less and less
 _DOUBT = 0.7  # how far, as a logarithm, a number is expected to lie from its default

@@ -1,5 +1,6 @@
 """From live bytes to what a stack's allocator reserves."""
 
+from collections import Counter
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -17,17 +18,21 @@ _INSTANT = 1e-12  # seconds, so that free instructions too have a place in time
 
 
 class Peak(NamedTuple):
-    """A moment at which a stage may be fullest, with its live bytes by role."""
+    """A moment at which a stage may be fullest."""
 
     task: int
     position: int
+    # Live bytes by role.
     weight: float
     optimizer: float
     gradient: float
     activation: float
     input: float
-    largest: float = 0  # activation, in the passes
-    reduced: float = 0  # gradients, in the update
+    # Bytes in proportion to which a stack holds more.
+    all_reduced: float = 0  # gradients
+    largest: float = 0  # activation; in the passes
+    scattered: float = 0  # gradients; in the update
+    freed: float = 0  # activations; in the update
 
     def by_kind(self, software: Software) -> dict[str, float]:
         kinds = {
@@ -35,47 +40,33 @@ class Peak(NamedTuple):
             "gradients": self.gradient,
             "optimizer": self.optimizer,
             "activations": self.activation * software.activation_factor + self.input,
-            "buffers": self.largest * software.workspace + self.reduced * software.staging,
+            "buffers": self.largest * software.workspace
+            + self.all_reduced * software.buckets
+            + self.scattered * software.staging,
         }
         slack = sum(kinds.values()) * software.allocator_slack + software.fixed_bytes
-        return kinds | {"slack": slack}
+        return kinds | {"slack": slack + self.freed * software.stranding}
 
     def reserved(self, software: Software) -> float:
         return sum(self.by_kind(software).values())
 
 
-def _additions(stage: StageMemory, costs: Costs) -> tuple[Array, int, int, Array]:
-    """The least bytes by role, a Peak's `largest` and `reduced`, and where the update is."""
-    reduced = sum(
-        one.inputs[0].layout.shard_size * transfer_itemsize(one, costs)
-        for one in stage.line
-        if isinstance(one, Transfer)
-        and one.move.kind in REDUCING
-        and one.inputs[0].role == "gradient"
-    )
-    made = (y for one in stage.line for y in one.outputs if y.role == "activation")
-    largest = max((buffer.shard_bytes for buffer in made), default=0)
-    floor = pinned(stage, reduced) if costs.software.persistent_buffers else np.zeros(len(ROLES))
-    is_update = np.array([one.label.phase == "update" for one in stage.line], bool)
-    return floor, largest, reduced, is_update
-
-
 def peaks(stage: StageMemory, costs: Costs) -> list[Peak]:
     """The fullest moment of the passes, and that of the update. The profile picks between them."""
-    floor, largest, reduced, is_update = _additions(stage, costs)
+    floor, additions, is_update = _additions(stage, costs)
     moving = floor == 0
     found = [Peak(0, 0, *np.maximum(stage.before[0], floor).tolist())]
-    for wanted, extra in ((~is_update, {"largest": largest}), (is_update, {"reduced": reduced})):
+    for phase, added in enumerate(additions.tolist()):
         moments = []
         for first, rises, tasks in stage.runs:
-            positions = np.flatnonzero(wanted[first : first + len(rises)])
+            positions = np.flatnonzero(is_update[first : first + len(rises)] == phase)
             if positions.size:
                 task = int(tasks[(stage.before[tasks] @ moving).argmax()])
                 i = int(positions[(rises[positions] @ moving).argmax()])
                 moments.append((task, first + i, np.maximum(stage.before[task] + rises[i], floor)))
         if moments:
             task, position, held = max(moments, key=lambda moment: moment[2].sum())
-            found.append(Peak(task, position, *held.tolist(), **extra))
+            found.append(Peak(task, position, *held.tolist(), *added))
     return found
 
 
@@ -84,9 +75,10 @@ def curve(stage: StageMemory, costs: Costs, spans: Array) -> tuple[Array, dict[s
 
     Each task gives its two ends and its fullest moments, the more of them the fewer the tasks.
     """
-    floor, largest, reduced, is_update = _additions(stage, costs)
+    floor, additions, is_update = _additions(stage, costs)
     seconds = np.array([costs.seconds(one) for one in stage.line]) + _INSTANT
-    samples = [np.array([[-1, 0, *stage.before[0], 0, 0]])]  # task, time, and a Peak's bytes
+    # A row has a task, a time, and a Peak's bytes.
+    samples = [np.array([[-1, 0, *stage.before[0], *0 * additions[0]]])]
     for first, rises, tasks in stage.runs:
         own, before = slice(first, first + len(rises)), stage.before[tasks]
         stretch = np.arange(len(rises)) * max(1, _MOMENTS // len(stage.tasks)) // len(rises)
@@ -95,17 +87,31 @@ def curve(stage: StageMemory, costs: Costs, spans: Array) -> tuple[Array, dict[s
         shares = (seconds[own].cumsum() - seconds[own] / 2) / seconds[own].sum()
         moments = [(0, 0.0, before), *((i, shares[i], before + rises[i]) for i in fullest)]
         for i, share, held in [*moments, (len(rises) - 1, 1.0, stage.before[tasks + 1])]:
-            added = np.tile((0, reduced) if is_update[first + i] else (largest, 0), (len(tasks), 1))
-            samples.append(np.column_stack([tasks, spans[tasks] @ (1, share), held, added]))
+            added = np.tile(additions[is_update[first + i]], (len(tasks), 1))
+            times = spans[tasks] @ (1, share)
+            samples.append(np.column_stack([tasks, times, np.maximum(held, floor), added]))
     table = np.vstack(samples)
-    table[:, 2:-2] = np.maximum(table[:, 2:-2], floor)
     _, times, *columns = table[np.lexsort((table[:, 1], table[:, 0]))].T
     return times, cast(dict[str, Array], Peak(0, 0, *columns).by_kind(costs.software))
 
 
-def pinned(stage: StageMemory, reduced: float) -> Array:
-    """Bytes by role that a stack with persistent buffers holds throughout."""
+def _additions(stage: StageMemory, costs: Costs) -> tuple[Array, Array, Array]:
+    """The least bytes by role, a Peak's last fields in either phase, and where the update is."""
     tops = [stage.before[tasks].max(0) + rises.max(0) for _, rises, tasks in stage.runs]
     top = dict(zip(ROLES, np.max([stage.before[0], *tops], axis=0), strict=True))
-    kept = {"weight": top["weight"], "gradient": max(top["gradient"], reduced)}
-    return np.array([kept.get(role, 0.0) for role in ROLES])
+    made = (y for one in stage.line for y in one.outputs if y.role == "activation")
+    largest = max((buffer.shard_bytes for buffer in made), default=0)
+    reduced, floor = Counter[str](), dict.fromkeys(ROLES, 0.0)
+    if costs.software.persistent_buffers:
+        for one in stage.line:
+            if isinstance(one, Transfer) and one.inputs[0].role == "gradient":
+                elements = one.inputs[0].layout.shard_size
+                reduced[one.move.kind] += elements * transfer_itemsize(one, costs)
+        gradients = max(top["gradient"], *(reduced[kind] for kind in REDUCING))
+        floor |= {"weight": top["weight"], "gradient": gradients}
+    additions = [
+        (reduced["AllReduce"], largest, 0, 0),
+        (reduced["AllReduce"], 0, reduced["ReduceScatter"], top["activation"]),
+    ]
+    is_update = np.array([one.label.phase == "update" for one in stage.line], int)
+    return np.array(list(floor.values())), np.array(additions), is_update

@@ -39,6 +39,7 @@ class Software(documents.Document):
     fp32_gradients: bool = _key(True, "Narrow gradients accumulate and are reduced in float32.")
     regathers: bool = _key(False, "Under sequence parallelism, the backward pass gathers again.")
     recomputes_all: bool = _key(False, "Recomputation runs a region to its end.")
+    defers_reductions: bool = _key(False, "In a pipeline, ZeRO 2 reduces once a step, as ZeRO 1.")
     selective: Literal["cells", "products"] = _key(
         "cells", "Selective recomputation repeats the cheap cells, or all but every other product."
     )
@@ -77,7 +78,9 @@ class Software(documents.Document):
 
     activation_factor: float = _key(1.1, "Activations kept, over those the program needs.", gt=0)
     workspace: float = _key(2, "Temporaries, in copies of the largest activation.", ge=0)
-    staging: float = _key(0.25, "Buffers for the update, in copies of reduced gradients.", ge=0)
+    buckets: float = _key(0.5, "Persistent buffers: copies of all-reduced gradients.", ge=0)
+    staging: float = _key(0.5, "The same of scattered gradients, during the update.", ge=0)
+    stranding: float = _key(0.5, "Share of freed activations that it cannot reuse.", ge=0, le=1)
     allocator_slack: float = _key(0.05, "Reserved but unused, as a share of what is live.", ge=0)
     fixed_bytes: Bytes = _key(2**29, "The libraries' own workspaces.", ge=0)
 

@@ -63,6 +63,8 @@ class Request:
     propagates: bool = False
     split_inputs: bool = False
     admits: Admits | None = None
+    # With this, auto mode tries only the model's own hints, under the outer choices that pass.
+    admits_outer: Callable[[Options], bool] | None = None
     time_limit: float | None = None  # of the search, in seconds
     top: int = 0  # the search ranks at least this many plans, if there are as many
     progress: Callable[[str], None] | None = None  # hears how a search is getting on
@@ -88,6 +90,9 @@ def options_for(request: Request, parallel: Parallel, batch: int | None) -> Opti
         replicas = mesh.dp if mesh else 1 if request.mode == "data_parallel" else devices // stages
         micro_batches = -(-batch // (replicas * parallel.micro_batch))
     layers: Any = parallel.stage_layers or request.costs.software.stages
+    is_deferred = (
+        parallel.zero_stage == 2 and stages > 1 and request.costs.software.defers_reductions
+    )
     return Options(
         devices=devices,
         mode=request.mode,
@@ -100,7 +105,7 @@ def options_for(request: Request, parallel: Parallel, batch: int | None) -> Opti
         boundaries=layers,
         schedule=parallel.schedule or "1f1b",
         micro_batches=min(micro_batches, batch or 1),
-        zero_stage=parallel.zero_stage or 0,
+        zero_stage=1 if is_deferred else parallel.zero_stage or 0,
         zero_group=request.zero_group,
         memory_limit=request.memory_limit,
         reporter=request.reporter,
