@@ -12,9 +12,11 @@ from shardsim.graph.source import user_line
 from shardsim.ops.array_ops import Bare
 
 # Programs register kernels for these by name. Building one is an error.
-UNIMPLEMENTED = """AvgPoolGrad BatchNormGrad BiasAddGrad ConcatOffset Conv2DBackpropFilter
-    FlattenGrad MaxPoolGrad MaxPoolGradWithArgmax MaxPoolWithArgmax ReluGrad
-    ResizeBilinear ResizeBilinearGrad""".split()  # noqa: SIM905
+UNIMPLEMENTED = [
+    "AvgPoolGrad", "BatchNormGrad", "BiasAddGrad", "ConcatOffset", "Conv2DBackpropFilter",
+    "FlattenGrad", "MaxPoolGrad", "MaxPoolGradWithArgmax", "MaxPoolWithArgmax", "ReluGrad",
+    "ResizeBilinear", "ResizeBilinearGrad",
+]  # fmt: skip
 
 __all__ = [
     "ApplyMomentum", "FastGelu", "Gelu", "InvertPermutation", "Load", "ScalarCast", "UpdateState", "_VirtualDataset",

@@ -103,9 +103,7 @@ def _check_node(node: Node, options: Options) -> None:
         raise Refusal("a planned net may hold no explicit collective", str(node))
     if strategy := options.strategy_of(node):
         has_layout = any(isinstance(entry, Placement) for entry in strategy.inputs)
-        # A file's out_strategy for a product stands for the attribute forward_reduce_scatter.
-        is_scatter = strategy.origin == "file" and name == "MatMul"
-        if not strategy.is_hint and (has_layout or (strategy.outputs and not is_scatter)):
+        if strategy.origin == "user" and (has_layout or strategy.outputs):
             raise Refusal("out_strategy and Layout came with later versions", str(node))
         cuts = (
             as_tuples(node, from_strategy(node, strategy, options, node.name))
@@ -136,7 +134,7 @@ def objection(node: Node, cuts: Tuples, devices: int, is_limited: bool = True) -
 def check_cuts(graph: Graph, shardings: dict[Node, Sharding], options: Options) -> None:
     """The rules between ops, for cuts that are already chosen."""
     _check_devices(options)
-    _check_shared_inputs(graph, shardings, options)
+    _shared_inputs(graph, shardings, options)
 
 
 def _is_written_out(node: Node) -> bool:
