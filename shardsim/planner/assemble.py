@@ -4,19 +4,19 @@ A stage runs its instructions before the micro-batches, for each of them, or aft
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from shardsim.errors import PlanError
 from shardsim.graph.ir import Graph, Value
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Cut, Layout
 from shardsim.planner.dimensions import batch_size, coupling_error
+from shardsim.planner.hoist import hoisted
 from shardsim.planner.lower import Lowered
 from shardsim.planner.options import Options
-from shardsim.planner.schedules import schedule_of
-from shardsim.planner.split import Splitter
+from shardsim.planner.sections import Place, Sections, tasks_by_stage
 from shardsim.planner.stages import chunks_of
 from shardsim.program.ir import (
     Accumulate,
@@ -28,21 +28,12 @@ from shardsim.program.ir import (
     Output,
     Program,
     Resident,
-    Section,
     Send,
-    Task,
     Transfer,
 )
 from shardsim.program.order import waves
 
 _NOBODY = Label("", "", "update")
-
-
-class _Place(NamedTuple):
-    time: Literal["before", "forward", "backward", "weights", "after"]
-    chunk: int  # outside the loop, the stage
-    # Outside the loop, counts the waits for other stages. Inside, the pass of the model's own loop.
-    turn: int | None
 
 
 class _Unschedulable(Exception):
@@ -67,8 +58,8 @@ class _Assembler:
     def __init__(self, graph: Graph, lowered: Lowered, options: Options, own_loop: int) -> None:
         self.graph, self.lowered, self.options, self.own_loop = graph, lowered, options, own_loop
         self.chunks = chunks_of(graph, lowered, options)
-        self.sections: dict[_Place, list[Instruction]] = defaultdict(list)
-        self.made_at: dict[Buffer, _Place] = {}
+        self.sections: Sections = defaultdict(list)
+        self.made_at: dict[Buffer, Place] = {}
         self.labels: dict[Buffer, Label] = {}
         self.totals: set[Buffer] = set()  # complete only after the loop
         self.subtotals: dict[Buffer, dict[int, Buffer]] = defaultdict(dict)  # by stage
@@ -81,7 +72,7 @@ class _Assembler:
         }
 
     def program(self) -> Program:
-        for instruction, is_moved in _hoisted(self.lowered.instructions):
+        for instruction, is_moved in hoisted(self.lowered.instructions):
             self._join_subtotals(instruction.inputs)
             stays = is_moved and instruction.inputs[0] not in self.totals
             place = self.made_at[instruction.inputs[0]] if stays else self._place(instruction)
@@ -104,14 +95,14 @@ class _Assembler:
         return Program(
             options.stage_devices,
             options.micro_batches,
-            self._schedule(),
+            tasks_by_stage(self.sections, options, self.own_loop),
             self.inputs,
             state,
             outputs,
             options.reporter,
         )
 
-    def _put(self, instruction: Instruction, place: _Place) -> None:
+    def _put(self, instruction: Instruction, place: Place) -> None:
         stage = self._stage(place)
         total = instruction.outputs[0] if isinstance(instruction, Accumulate) else None
         if total and total in self.made_at and self._stage_of(total) != stage:
@@ -135,7 +126,7 @@ class _Assembler:
                 self._put(joining, self._place(joining, self._stage_of(total)))
             self.totals.remove(total)  # it is ready where it was last put
 
-    def _summed_by_stage(self, total: Compute, place: _Place) -> tuple[Compute, _Place]:
+    def _summed_by_stage(self, total: Compute, place: Place) -> tuple[Compute, Place]:
         """Each other stage adds its own terms first, and sends one result."""
         by_stage = defaultdict(list)
         for term in total.inputs:
@@ -151,7 +142,7 @@ class _Assembler:
         rest = replace(total, inputs=tuple(terms))
         return rest, self._place(rest, place.chunk)
 
-    def _stage(self, place: _Place) -> int:
+    def _stage(self, place: Place) -> int:
         return place.chunk % self.options.stages
 
     def _stage_of(self, *buffers: Buffer | None) -> int:
@@ -161,7 +152,7 @@ class _Assembler:
         stage = self._stage_of(buffer)
         return Output(stage, self._on(stage, buffer))
 
-    def _place(self, instruction: Instruction, chunk: int | None = None) -> _Place:
+    def _place(self, instruction: Instruction, chunk: int | None = None) -> Place:
         """As early as its operands allow, and in the loop only if it must be."""
         node = self.lowered.nodes.get(instruction)
         if chunk is None:
@@ -186,7 +177,7 @@ class _Assembler:
         if not is_late and (is_timed or is_repeated or turn is not None):
             is_forward = (node.scope.phase if node else instruction.label.phase) == "forward"
             is_forward = is_forward and all(place.time != "backward" for place in sources)
-            return _Place("forward" if is_forward else "backward", chunk, turn)
+            return Place("forward" if is_forward else "backward", chunk, turn)
 
         time: Literal["before", "after"] = "after" if is_late or reads_loop else "before"
         stage = chunk % self.options.stages
@@ -196,11 +187,11 @@ class _Assembler:
             if place.time == time and place.chunk != stage
         ]
         self.turns[time, stage] = max([self.turns[time, stage], *waits])
-        return _Place(time, stage, self.turns[time, stage])
+        return Place(time, stage, self.turns[time, stage])
 
-    def _ready_at(self, buffer: Buffer) -> _Place:
+    def _ready_at(self, buffer: Buffer) -> Place:
         place = self.made_at[buffer]
-        return _Place("after", self._stage(place), 0) if buffer in self.totals else place
+        return Place("after", self._stage(place), 0) if buffer in self.totals else place
 
     def _chunk_of(self, buffer: Buffer) -> int:
         return self.made_at[buffer].chunk if buffer in self.made_at else 0
@@ -208,7 +199,7 @@ class _Assembler:
     def _on(self, stage: int, buffer: Buffer, user: Label = _NOBODY) -> Buffer:
         """The buffer, or its copy on this stage. State rests on the stage that first reads it."""
         if buffer not in self.made_at and self.lowered.inputs[buffer] in self.state:
-            self.made_at[buffer] = _Place("before", stage, 0)
+            self.made_at[buffer] = Place("before", stage, 0)
         place = self.made_at.get(buffer)
         if place and self._stage(place) == stage:
             return buffer
@@ -231,77 +222,3 @@ class _Assembler:
             return buffer.layout
         whole = Layout.whole((shape[0] * devices, *shape[1:]), devices)
         return whole.with_cut(0, Cut((ax.Axis(1, devices),)))
-
-    def _schedule(self) -> list[list[Task]]:
-        count = max(self.own_loop, self.options.micro_batches)
-        slots = schedule_of(self.options, count) if count > 1 else [[]] * self.options.stages
-        if any(slot.work == "weights" for slot in slots[-1]):
-            self._split_backward()
-        tasks: dict[str, list[list[Task]]] = {
-            time: [[] for _ in slots] for time in ("before", "after")
-        }
-        looped = {}
-        for place in sorted(self.sections, key=lambda place: place.turn or 0):
-            stage, instructions = self._stage(place), self.sections[place]
-            if place.time == "before" or place.time == "after":
-                tasks[place.time][stage].append(Task(Section(stage, "once", stage, instructions)))
-            elif instructions:
-                looped[place] = Section(stage, place.time, place.chunk, instructions)
-        is_own = self.own_loop > 1
-        middles = [
-            [
-                Task(looped[key], None if is_own else micro_batch)
-                for work, micro_batch, chunk in own
-                if (key := (work, chunk, micro_batch if is_own else None)) in looped
-            ]
-            for own in slots
-        ]
-        return [a + b + c for a, b, c in zip(tasks["before"], middles, tasks["after"], strict=True)]
-
-    def _split_backward(self) -> None:
-        readers = defaultdict(set)
-        for place, instructions in self.sections.items():
-            for instruction in instructions if place.time != "after" else ():
-                for buffer in instruction.inputs:
-                    readers[buffer].add(place)
-        splitter = Splitter()
-        for place in [place for place in self.sections if place.time == "backward"]:
-            made = [y for instruction in self.sections[place] for y in instruction.outputs]
-            urgent = [y for y in made if readers[y] - {place}]
-            late = place._replace(time="weights")
-            self.sections[place], self.sections[late] = splitter.split(self.sections[place], urgent)
-
-
-def _hoisted(instructions: list[Instruction]) -> Iterator[tuple[Instruction, bool]]:
-    """The instructions, and whether each was moved: a reduction follows its operand at once."""
-    followers = defaultdict(list)
-    rest = []
-    totals = {y for one in instructions if isinstance(one, Accumulate) for y in one.outputs}
-    for one in instructions:
-        is_reduction = (
-            isinstance(one, Transfer) and one.move.kind != "Spread" and one.inputs[0].layout.pending
-        )
-        is_joining = (
-            isinstance(one, Transfer)
-            and one.move.kind == "Spread"
-            and ax.in_time(one.inputs[0].layout.cut_axes)
-        )
-        if isinstance(one, Accumulate) or (
-            (is_reduction or is_joining) and one.inputs[0] not in totals
-        ):
-            followers[one.inputs[0]].append(one)
-        else:
-            rest.append(one)
-
-    def with_followers(one: Instruction, is_moved: bool) -> Iterator[tuple[Instruction, bool]]:
-        yield one, is_moved
-        for buffer in one.outputs:
-            for follower in followers.pop(buffer, ()):
-                yield from with_followers(follower, True)
-
-    made = {y for one in instructions for y in one.outputs}
-    for buffer in [x for x in followers if x not in made]:
-        for follower in followers.pop(buffer):
-            yield from with_followers(follower, False)
-    for one in rest:
-        yield from with_followers(one, False)

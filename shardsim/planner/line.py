@@ -1,0 +1,166 @@
+"""Lowering a node: a kernel on shards, after the transfers that its operands need."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from shardsim.errors import PlanError
+from shardsim.graph.expansion import expansion
+from shardsim.graph.factors import factors_in
+from shardsim.graph.ir import Graph, Node, Repeat, Value, join
+from shardsim.layout import axes as ax
+from shardsim.layout.layout import Layout
+from shardsim.layout.moves import plan_moves
+from shardsim.planner.assign import Assignment
+from shardsim.planner.pending import carried, on_parts, summed, why_pending
+from shardsim.planner.sharding import Sharding, cut_wholes, inherited, is_expanded, layouts
+from shardsim.planner.versions import Cause, Versions
+from shardsim.program.ir import Buffer, Compute, Label, Role, Transfer
+
+
+@dataclass
+class Line:
+    """The graph, or one body, as far as it is lowered."""
+
+    graph: Graph
+    assignment: Assignment
+    roles: dict[Value, Role]
+    versions: Versions
+    prefix: str = ""
+    repeat: int = 0
+    uses: Counter[Value] = field(default_factory=Counter)
+    labels: dict[Value, Label] = field(default_factory=dict)
+    looped: set[Value] = field(default_factory=set)  # made in a loop of the model's own
+
+    def count_uses(self, nodes: Iterable[Node | Repeat], results: Iterable[Value]) -> None:
+        live = (node for node in nodes if node not in self.graph.unused)
+        self.uses.update(x for node in live for x in set(node.inputs))
+        self.uses.update(results)
+
+    def lower(self, node: Node) -> None:
+        if node in self.graph.unused:
+            return
+        if self._is_plain_sum(node):
+            self._sum(node)
+        else:
+            self._node(node, self._sharding(node))
+
+    def _sharding(self, node: Node) -> Sharding:
+        sharding = self.assignment.shardings[node]
+        if self.assignment.origins.get(node) != "default" or node.strategy:
+            return sharding
+        if early := on_parts(node, sharding, self.versions, self.uses):
+            self.assignment.on_parts.add(node)
+        return early or sharding
+
+    def settled(self, value: Value, layout: Layout, reason: str) -> Buffer:
+        label = self.labels.get(value) or Label(self.versions.held[value][0].name, "", "forward")
+        return self.versions.get(value, layout, Cause(label, reason))
+
+    def settle_in_space(self, value: Value, reason: str) -> None:
+        time = ax.in_time(self.versions.held[value][0].layout.pending)
+        home = self.assignment.homes[value]
+        if time:
+            home = replace(
+                home, pending=time, reduction=self.versions.held[value][0].layout.reduction
+            )
+        self.versions.held[value] = [self.settled(value, home, reason)]
+
+    def _label(self, node: Node) -> Label:
+        return Label(join(self.prefix, node.name), node.source, node.scope.phase, self.repeat)
+
+    def _node(self, node: Node, sharding: Sharding) -> None:
+        if is_expanded(node, sharding):
+            self._expand(node, sharding)
+        elif node.inputs and (ends := node.op.communication(node.inputs[0].spec, sharding.devices)):
+            self._communicate(node, sharding, *ends)
+        else:
+            self._compute(node, sharding)
+        self.labels.update(dict.fromkeys(node.outputs, self._label(node)))
+        if (strategy := self.versions.options.strategy_of(node)) and strategy.outputs:
+            for y in filter(self.uses.__getitem__, node.outputs):
+                self.settle_in_space(y, "its out_strategy asks for it")
+
+    def _compute(self, node: Node, sharding: Sharding) -> None:
+        versions, label = self.versions, self._label(node)
+        reads, writes = layouts(node, sharding)
+        carriers, axes = carried(node, sharding, versions, self.uses)
+        inputs = tuple(
+            self._operand(node, sharding, i, layout.with_pending(axes) if i in carriers else layout)
+            for i, layout in enumerate(reads)
+        )
+        for y, layout in zip(node.outputs, writes, strict=True):
+            result = layout.with_pending(layout.pending + axes) if axes else layout
+            buffer = Buffer(result, y.dtype, self.roles.get(y, "activation"), label.name, id(y))
+            versions.held[y] = [buffer]
+            earlier = [versions.causes[x] for x in inputs if x in versions.causes] if axes else []
+            if ax.in_space(layout.pending) or (layout.pending and not earlier):
+                versions.causes[buffer] = Cause(label, why_pending(node, layout, sharding))
+            elif earlier:
+                versions.causes[buffer] = earlier[0]
+        outputs = tuple(versions.held[y][0] for y in node.outputs)
+        versions.instructions.append(Compute(inputs, outputs, label, node.op))
+
+    def _operand(self, node: Node, sharding: Sharding, i: int, layout: Layout) -> Buffer:
+        first = self.versions.held[node.inputs[i]][0]
+        if first.layout == layout:
+            return first
+        reason = "the backward pass needs another layout"
+        if whole := factors_in(node.factors.inputs[i]).intersection(cut_wholes(node, sharding)):
+            what = node.factors.describe(min(whole))
+            reason = f"{node.op.name} has no cheap way to work on a cut {what}, and needs it whole"
+        elif first.role == "weight" and self.versions.options.zero_stage:
+            reason = "the weight is stored scattered"
+        elif node.scope.phase != "backward":
+            reason = "it needs another layout" if node.parent else f"input {i} has another layout"
+        return self.versions.get(node.inputs[i], layout, Cause(self._label(node), reason))
+
+    def _is_plain_sum(self, node: Node) -> bool:
+        """Of gradients, or of their norms: a sum whose own cuts nobody has asked for."""
+        if not node.op.is_sum or node.parent or node.strategy or node.scope.phase == "forward":
+            return False
+        spec = node.outputs[0].spec
+        return bool(node.like) or all(x.spec == spec and self.uses[x] == 1 for x in node.inputs)
+
+    def _sum(self, node: Node) -> None:
+        (total,) = node.outputs
+        self.labels[total] = label = self.labels.get(node.inputs[0]) or self._label(node)
+        cause = Cause(label, "a gradient is laid out like its tensor")
+        is_looped = node.scope.micro_batch is None and not self.looped.isdisjoint(node.inputs)
+        parts = [self.versions.held[x][0] for x in node.inputs]
+        result = summed(node, parts, self.assignment.homes[total], self.versions, cause, is_looped)
+        if len(parts) > 1:
+            result.value = id(total)
+        self.versions.held[total] = [result]
+
+    def _expand(self, node: Node, sharding: Sharding) -> None:
+        ways = {n: ax.ways(axes) for n, axes in zip(node.factors.names, sharding.axes, strict=True)}
+        wanted = [y for y in node.outputs if self.uses[y] or node.is_pinned]
+        nodes, results = expansion(node, ways, wanted)
+        self.uses.subtract(set(node.inputs))
+        self.count_uses(nodes, ())
+        for y, result in results.items():
+            self.uses[result] += self.uses[y]
+            self.roles.setdefault(result, self.roles.get(y, "activation"))
+        for inner in nodes:
+            self._node(inner, inherited(inner, sharding))
+        for y, result in results.items():
+            self.versions.held[y] = self.versions.held[result]
+            for buffer in self.versions.held[y] if result not in node.inputs else ():
+                buffer.value = id(y)
+
+    def _communicate(self, node: Node, sharding: Sharding, source: Layout, target: Layout) -> None:
+        if self.versions.options.is_planned and target.cut_axes:
+            raise PlanError(
+                f"{node} gives each rank a value of its own, which a planned graph cannot hold. "
+                "Remove it and let the planner move the data, or use data_parallel mode."
+            )
+        label, (y,) = self._label(node), node.outputs
+        reads, writes = layouts(node, sharding)
+        buffer = self._operand(node, sharding, 0, reads[0])
+        for move in plan_moves(source, target):
+            result = Buffer(writes[0], y.dtype, buffer.role, label.name, id(y))
+            transfer = Transfer((buffer,), (result,), label, move, "the model asks for it")
+            self.versions.instructions.append(transfer)
+            buffer = result
+        self.versions.held[y] = [buffer]
