@@ -28,13 +28,7 @@ class Calls:
         source = body.nodes[0].source if body.nodes else ""
         label = Label(node.name, source, node.scope.phase, id(node))
         if versions.options.zero_stage in (1, 2) and not node.parent:
-            for x, own in zip(node.inputs, body.inputs, strict=True):
-                if (
-                    self.line.roles[x] == "weight" and x in versions.held
-                ):  # once, for all micro-batches
-                    named = label._replace(name=versions.held[x][0].name)
-                    cause = Cause(named, "the weight is stored scattered")
-                    versions.get(x, self.line.assignment.wanted[own].stored, cause)
+            self._gather_weights(node, label)
         given = [versions.of(x) if x in versions.held else [] for x in node.inputs]
         key = (body, *(tuple([(b.layout, b.dtype) for b in own]) for own in given))
         if key not in self.bodies:
@@ -57,6 +51,16 @@ class Calls:
         self.line.labels.update(dict.fromkeys(node.outputs, label))
         inputs, outputs = (tuple(map(outer.__getitem__, s)) for s in (block.inputs, block.outputs))
         versions.instructions.append(Call(inputs, outputs, label, block))
+
+    def _gather_weights(self, node: Repeat, label: Label) -> None:
+        """Outside the block, and so once for all micro-batches."""
+        versions, wanted = self.line.versions, self.line.assignment.wanted
+        for x, inner in zip(node.inputs, node.body.inputs, strict=True):
+            if self.line.roles[x] == "weight" and x in versions.held:
+                named = label._replace(name=versions.held[x][0].name)
+                versions.get(
+                    x, wanted[inner].stored, Cause(named, "the weight is stored scattered")
+                )
 
     def _block(self, node: Repeat, given: list[list[Buffer]]) -> _LoweredBody | None:
         body, versions = node.body, Versions(self.line.versions.options, in_block=True)
