@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint clean
+.PHONY: demo test browser lint clean
 
 demo: $(VENV)/.has-mnist
 	$(BIN)/shardsim plan lenet
@@ -10,6 +10,10 @@ demo: $(VENV)/.has-mnist
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2
+
+# Needs `chromium` on the PATH, or CHROMIUM=/path/to/it.
+browser: $(VENV)/.has-dev
+	$(BIN)/pytest tests/report/browser
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check

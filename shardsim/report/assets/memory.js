@@ -26,7 +26,7 @@ function memoryView(section, { memory: { tick, level, stages }, limit, timeline 
     x = scale([0, timeline.seconds], [56, width - 1]);
     const [at, height] = [x(samples[fullest()].time), y(chosen.bytes)];
     const isLate = at > width / 2;
-    const limitLabel = { class: "alert", x: isLate ? x.start + 4 : x.stop, "text-anchor": isLate ? "start" : "end" };
+    const limitLabel = { class: showsLimit ? "alert" : "", x: isLate ? x.start + 4 : x.stop, "text-anchor": isLate ? "start" : "end" };
     const marks = [
       showsLimit && svg("path", { class: "limit", d: `M${x.start} ${y(limit)}H${x.stop}` }),
       svg("text", { ...limitLabel, y: showsLimit ? y(limit) - 6 : 12 }, `limit ${size(limit)}${showsLimit ? "" : ", far above"}`),
