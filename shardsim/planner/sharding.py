@@ -38,6 +38,9 @@ class Layouts(NamedTuple):
     outputs: tuple[Layout, ...]
 
 
+_shared_layout = lru_cache(maxsize=1 << 16)(Layout)  # neighbouring ops mostly agree
+
+
 def layouts(node: Node, sharding: Sharding) -> Layouts:
     """What the op reads and writes, once the cuts that it cannot work under are taken out."""
     return nominal_layouts(node.factors, workable(node, sharding))
@@ -50,7 +53,7 @@ def nominal_layouts(factors: Factors, sharding: Sharding) -> Layouts:
     def layout(dims: Dims, shape: Shape, reduced: Iterable[int] = ()) -> Layout:
         cuts = tuple(_cut(dim, factors, sharding) for dim in dims)
         pending = tuple(axis for factor in reduced for axis in sharding.axes[factor])
-        return Layout(shape, cuts, sharding.devices, pending, factors.reduction)
+        return _shared_layout(shape, cuts, sharding.devices, pending, factors.reduction)
 
     return Layouts(
         tuple(map(layout, factors.inputs, factors.input_shapes)),

@@ -17,7 +17,7 @@ from shardsim.planner.search.shortage import shortage
 from shardsim.planner.search.space import Model, Space
 
 _FINALISTS = 4
-_MARGIN = 0.08  # a finalist's objective lies at most this far above the best
+_MARGIN = 0.02  # by which the objective may misjudge one plan against another
 _LEAST_GAIN = 0.005  # for which the plan of semi_auto is given up
 _MOST_MISSES = 8  # plans that fit by the additive model and not by the simulator
 
@@ -25,6 +25,7 @@ _MOST_MISSES = 8  # plans that fit by the additive model and not by the simulato
 class _Scored(NamedTuple):
     planned: Planned
     objective: float | None
+    keys: Parallel
 
 
 def auto_plan(request: Request, trace: Callable[[Parallel], Graph]) -> Planned:
@@ -51,7 +52,7 @@ def auto_plan(request: Request, trace: Callable[[Parallel], Graph]) -> Planned:
     winner = ranked[0].planned
     winner.contenders = [
         Contender(own.parallel, own.estimate.step_seconds, own.estimate.peak_bytes, objective)
-        for own, objective in ranked
+        for own, objective, _ in ranked
     ]
     winner.search = Certificate(time.perf_counter() - start, *contest.certified)
     return winner
@@ -71,64 +72,87 @@ class _Contest:
 
     def run(self) -> None:
         """Finalists come from different branches, as a branch's leaves are much alike."""
-        search, wanted, cutoff, misses = self.search, max(_FINALISTS, self.request.top), inf, 0
-        branches: list[Parallel] = []
-        while len(branches) < wanted and misses < _MOST_MISSES:
-            if branches and search.is_hurried:
+        search, top, misses = self.search, self.request.top, 0
+        finalists: list[Leaf] = []
+        while len(finalists) < max(_FINALISTS, top) and misses < _MOST_MISSES:
+            if finalists and search.is_hurried:
                 break
-            if not (leaf := search.next_leaf(cutoff if len(branches) >= self.request.top else inf)):
+            if not (leaf := search.next_leaf(self._cutoff() if len(finalists) >= top else inf)):
                 break
             if self.certified[0] == inf:
                 self.certified = leaf.objective, min(search.lower_bound, leaf.objective)
-            if leaf.branch in branches:
-                continue
+            if all(leaf.branch != other.branch for other in finalists):
+                is_fitting = self._score(leaf)
+                finalists += [leaf] * is_fitting
+                misses += not is_fitting
+        for leaf in () if finalists else search.leanest():
             if self._score(leaf):
-                branches.append(leaf.branch)
-                cutoff = min(cutoff, leaf.objective * (1 + _MARGIN))
-            else:
-                misses += 1
-        self._add_default()
-        for leaf in search.leanest() if not self.fitting else ():
-            if self._score(leaf) and self.certified[0] == inf:
-                self.certified = leaf.objective, min(search.lower_bound, leaf.objective)
+                if self.certified[0] == inf:
+                    self.certified = leaf.objective, min(search.lower_bound, leaf.objective)
+                break
         if not self.scored and self._refusal:
             raise self._refusal
+        self._try_hints()
+        self._try_default()
+
+    def _cutoff(self) -> float:
+        """The objective past which a plan is unlikely to beat the best, to judge by those so far."""
+        pairs = [(one.planned.estimate.step_seconds, one.objective or 0) for one in self.fitting]
+        fastest = min((seconds for seconds, _ in pairs), default=inf)
+        return (
+            fastest
+            * max((own / (seconds or 1) for seconds, own in pairs), default=1)
+            * (1 + _MARGIN)
+        )
 
     def _score(self, leaf: Leaf) -> bool:
-        """Simulates the leaf, and the model's own hints under its keys. Whether either fits."""
+        """Whether it fits. If not, the search learns how far the additive memory falls short."""
         if self.request.progress:
             self.request.progress(f"simulating plan {len(self.scored) + 1}")
         try:
-            own = [_realised(self.space, leaf)]
+            planned = _realised(self.space, leaf)
         except PlanError as error:
             self._refusal = self._refusal or error
             return False
-        if leaf.keys.tp and self.space.plain.has_hints:
-            own = [*self._by_keys(leaf.keys), *own]
-        best = min(own, key=lambda one: (not one.fits, one.estimate.step_seconds))
-        self.scored.append(_Scored(best, leaf.objective))
-        if not best.fits:
+        self.scored.append(_Scored(planned, leaf.objective, leaf.keys))
+        if not planned.fits:
             limit = self.request.memory_limit
-            self._ratios.append(min(leaf.nbytes / own[-1].estimate.peak_bytes, 1))
+            self._ratios.append(min(leaf.nbytes / planned.estimate.peak_bytes, 1))
             self.search.retry(leaf, min(limit * self._ratios[-1], leaf.nbytes * 0.99))
             if len(self._ratios) > 1:
                 self.search.limit = min(self.search.limit, limit * median(self._ratios))
-        return best.fits
+        return planned.fits
 
-    def _add_default(self) -> None:
-        """What semi_auto would do, unless its weights alone cannot fit."""
-        keys, plain = self.space.keys, self.space.plain
-        ways = self.request.devices if keys.zero_stage else (keys.tp or 1) * (keys.pp or 1)
-        if self.certified[0] < inf and plain.state_bytes / ways <= self.request.memory_limit:
+    def _try_hints(self) -> None:
+        """The model's own strategies replace the best plan's cuts, if they are as fast."""
+        best = min(self.fitting, key=lambda one: one.planned.estimate.step_seconds, default=None)
+        if best and best.keys.tp and self.space.plain.has_hints:
+            seconds = best.planned.estimate.step_seconds * (1 + 1e-9)
+            for planned in self._by_keys(best.keys):
+                if planned.fits and planned.estimate.step_seconds <= seconds:
+                    self.scored[self.scored.index(best)] = best._replace(planned=planned)
+
+    def _try_default(self) -> None:
+        """What semi_auto would do with the given keys, unless its weights alone cannot fit."""
+        keys, weights = self.space.keys, self.space.plain.terms.weights.items()
+        state = sum(weight.reads[0].value.size * weight.state_bytes * n for weight, n in weights)
+        ways = (
+            self.request.devices
+            if keys.zero_stage
+            else (keys.tp or 1) * (keys.pp or 1) * (keys.ep or 1)
+        )
+        if self.certified[0] < inf and state / ways <= self.request.memory_limit:
             for planned in self._by_keys(keys):
-                if not any(_is_same(planned, other) for other, _ in self.scored):
-                    self.scored.append(_Scored(planned, None))
+                if not any(_is_same(planned, other.planned) for other in self.scored):
+                    self.scored.append(_Scored(planned, None, keys))
 
     def _by_keys(self, keys: Parallel) -> list[Planned]:
         """The plan of semi_auto, if these keys give one."""
         model = self.space.model(keys.recompute)
         try:
             options = self.space.options(keys)
+            if not self.space.admits(keys):
+                return []
             planned = make_plan(model.graph, replace(options, mode="semi_auto"))
         except StrategyError:
             raise

@@ -13,13 +13,15 @@ from functools import partial
 from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from shardsim.files.units import duration
 from shardsim.graph.ir import Node
 from shardsim.planner.options import Mesh, Options
 from shardsim.planner.request import Parallel
 from shardsim.planner.search.limit import leanest, minimise_within
-from shardsim.planner.search.pipeline import slowdown
+from shardsim.planner.search.objective import moments, step_seconds
+from shardsim.planner.search.pipeline import Pipeline, slowdown
 from shardsim.planner.search.problem import Problem
 from shardsim.planner.search.space import Family, Space
 from shardsim.planner.sharding import Sharding
@@ -36,6 +38,15 @@ class Leaf(NamedTuple):
     cuts: dict[Node, Sharding]
     objective: float
     nbytes: float
+
+
+class _Prospect(NamedTuple):
+    """What is known of a leaf before its branch has tables."""
+
+    keys: dict[str, Any]
+    pipeline: Pipeline
+    seconds: float  # at least, besides the passes
+    nbytes: float  # at least
 
 
 class _Entry(NamedTuple):
@@ -92,33 +103,39 @@ class Search:
         self._push(leaf.objective, 3, self._solve, leaf.keys, leaf.branch, leaf.problem, limit)
 
     def leanest(self) -> list[Leaf]:
-        """The smallest leaf of each of the branches that promise the least memory, smallest first."""
-        space, found = self.space, []
-        ranked = [
-            (self._least_bytes(space.options(keys), keys), family is not None, keys)
-            for family in space.families
-            for keys in space.branches(family)
-        ]
-        ranked.sort(key=lambda entry: entry[0])
-        meshed, free = ([keys for _, own, keys in ranked if own == wish] for wish in (True, False))
-        for branch in meshed[:_LEAN_BRANCHES] + free[:1]:
-            model = space.model(branch.recompute)
-            problem, leaves = model.problem(space.options(branch)), []
-            for keys in space.leaves(branch):
-                options = space.options(keys)
-                pipeline = model.layers.pipeline(options)
-                seconds, memory = (
-                    problem.seconds(options, pipeline),
-                    problem.memory(options, pipeline),
+        """From the few meshes that promise the least memory, and from free tilings; least first."""
+        space = self.space
+        ranked: dict[bool, list[tuple[_Prospect, Parallel]]] = {True: [], False: []}
+        for family in space.families:
+            # Only the smallest micro-batches, which come last.
+            smallest = {replace(keys, micro_batch=None): keys for keys in space.branches(family)}
+            for branch in smallest.values():
+                prospect = min(self._prospects(branch), key=lambda own: own.nbytes)
+                ranked[family is None].append((prospect, branch))
+        meshed, free = (
+            sorted(ranked[own], key=lambda pair: pair[0].nbytes) for own in (False, True)
+        )
+        leaves = [self._leanest_of(branch) for _, branch in meshed[:_LEAN_BRANCHES] + free[:1]]
+        return sorted(leaves, key=lambda leaf: leaf.nbytes)
+
+    def _leanest_of(self, branch: Parallel) -> Leaf:
+        problem = self.space.model(branch.recompute).problem(self.space.options(branch))
+        network, leaves = problem.network, []
+        for prospect in self._prospects(branch):
+            keys = replace(branch, **prospect.keys)
+            leaves.append(
+                (
+                    keys,
+                    prospect.pipeline,
+                    problem.memory(self.space.options(keys), prospect.pipeline),
                 )
-                leaves.append((problem.network.floor(memory).max(), keys, seconds, memory))
-            _, keys, seconds, memory = min(leaves, key=lambda leaf: leaf[0])
-            fullest = memory[problem.network.floor(memory).argmax()]
-            choices = leanest(problem.network, seconds, fullest).choices
-            paid = problem.network.entries(choices)
-            cost, nbytes = float(seconds[paid].sum()), float(memory[:, paid].sum(1).max())
-            found.append(Leaf(keys, branch, problem, problem.chosen(choices), cost, nbytes))
-        return sorted(found, key=lambda leaf: leaf.nbytes)
+            )
+        keys, pipeline, memory = min(leaves, key=lambda leaf: network.floor(leaf[2]).max())
+        seconds = problem.seconds(self.space.options(keys), pipeline)
+        choices = leanest(network, seconds, memory.sum(0)).choices
+        paid = network.entries(choices)
+        cost, nbytes = float(seconds[paid].sum()), float(memory[:, paid].sum(1).max())
+        return Leaf(keys, branch, problem, problem.chosen(choices), cost, nbytes)
 
     def _push(self, bound: float, depth: int, step: Callable[..., None], *about: object) -> None:
         heappush(self._queue, _Entry(bound, next(self._numbers), depth, partial(step, *about)))
@@ -137,35 +154,36 @@ class Search:
         self._push(bound, 1, self._list_branches, family)
 
     def _list_branches(self, family: Family | None, bound: float) -> None:
+        """Adds the kernels that are recomputed."""
         space = self.space
         for keys in space.branches(family):
             options, layers = space.options(keys), space.model(keys.recompute).layers
-            if self._least_bytes(options, keys) <= self.limit:
-                again = (
-                    (layers.total - space.plain.layers.total) / options.devices * slowdown(options)
-                )
-                self._push(bound + max(again, 0), 1, self._stretch, family, keys)
-
-    def _stretch(self, family: Family | None, keys: Parallel, bound: float) -> None:
-        """Adds the least bubble and imbalance of any schedule."""
-        space = self.space
-        options, layers = space.options(keys), space.model(keys.recompute).layers
-        schedules = space.schedules(keys, options.micro_batches)
-        pipelines = [layers.pipeline(space.options(replace(keys, **own))) for own in schedules]
-        stretch = min(pipeline.stretch for pipeline in pipelines)
-        self._push(bound * stretch * options.stages, 2, self._open_branch, family, keys, stretch)
+            again = (layers.total - space.plain.layers.total) / options.devices * slowdown(options)
+            self._push(bound + max(again, 0), 1, self._open_branch, family, keys, None)
 
     def _open_branch(
-        self, family: Family | None, keys: Parallel, stretch: float, bound: float
+        self,
+        family: Family | None,
+        keys: Parallel,
+        before: tuple[float, list[_Prospect]] | None,
+        bound: float,
     ) -> None:
+        """Builds its tables, unless what is known by now gives it a higher bound."""
         space, options = self.space, self.space.options(keys)
         model, batch = space.model(keys.recompute), space.batch or 1
+        passes, prospects = before or (bound * options.stages, self._prospects(keys))
         replicas = options.mesh.dp if options.mesh else options.stage_devices
         rows = batch / replicas / options.micro_batches
         known = self._known[family, keys.sequence_parallel]
         rates = (s for n, own, s in known if n % rows == 0 and own in (None, keys.recompute))
-        if (better := max(rates, default=0) * batch / replicas * stretch) > bound * (1 + 1e-9):
-            self._push(better, 2, self._open_branch, family, keys, stretch)
+        passes = max(passes, max(rates, default=0) * batch / replicas)
+        prospects = [own for own in prospects if own.nbytes <= self.limit]
+        better = min(
+            (passes * own.pipeline.stretch + own.seconds for own in prospects), default=inf
+        )
+        if better > bound * (1 + 1e-9):
+            if prospects:
+                self._push(better, 2, self._open_branch, family, keys, (passes, prospects))
             return
 
         self.branches += 1
@@ -173,12 +191,34 @@ class Search:
         passes = problem.network.minimise(problem.passes(options.tp_overlap)).lower_bound
         if rows.is_integer() and not model.has_strategies:
             known.append((rows, keys.recompute, passes * replicas / batch))
-        for leaf in space.leaves(keys):
-            pipeline = model.layers.pipeline(space.options(leaf))
-            least = passes * pipeline.stretch + pipeline.sends
-            self._push(least, 3, self._solve, leaf, keys, problem, inf)
+        for own in prospects:
+            least = passes * own.pipeline.stretch + own.seconds
+            self._push(least, 3, self._solve, replace(keys, **own.keys), keys, problem, inf)
         if report := space.request.progress:
-            report(f"{self.branches} branches priced; no plan takes less than {bound:.3g} s")
+            report(f"{self.branches} branches priced; no plan takes less than {duration(bound)}")
+
+    def _prospects(self, branch: Parallel) -> list[_Prospect]:
+        """One for each leaf."""
+        space, options = self.space, self.space.options(branch)
+        model, software = space.model(branch.recompute), options.costs.software
+        activations, found = model.floors.activations(options), []
+        storages = {
+            stage: space.plain.floors.storage(
+                replace(options, zero_stage=stage or 0), model.has_strategies
+            )
+            for stage in space.zero_stages(branch, options)
+        }
+        for schedule in space.schedules(branch, options.micro_batches):
+            pipeline = model.layers.pipeline(space.options(replace(branch, **schedule)))
+            for stage, storage in storages.items():
+                seconds = step_seconds(0, storage, stage or 0, pipeline, software) + pipeline.sends
+                nbytes = (
+                    max(moments(storage, activations, pipeline, software)) + software.fixed_bytes
+                )
+                found.append(
+                    _Prospect({**schedule, "zero_stage": stage}, pipeline, seconds, nbytes)
+                )
+        return found
 
     def _solve(
         self, keys: Parallel, branch: Parallel, problem: Problem, limit: float, bound: float
@@ -195,13 +235,3 @@ class Search:
             nbytes = float(memory[:, network.entries(choices)].sum(1).max())
             leaf = Leaf(keys, branch, problem, problem.chosen(choices), cost, nbytes)
             heappush(self._queue, _Entry(cost, next(self._numbers), 4, leaf))
-
-    def _least_bytes(self, options: Options, keys: Parallel) -> float:
-        """With everything spread evenly over all devices."""
-        model, count = self.space.model(keys.recompute), options.micro_batches
-        saved, working = model.activation_bytes
-        held = 1 if keys.schedule == "none" else min(count, options.stages)
-        passing = (saved * held + working * options.stages) / count
-        software = options.costs.software
-        live = (model.state_bytes + passing * software.activation_factor) / options.devices
-        return live * (1 + software.allocator_slack) + software.fixed_bytes

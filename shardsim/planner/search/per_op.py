@@ -10,7 +10,7 @@ from shardsim.planner.sharding import Sharding
 
 
 def fastest_cuts(graph: Graph, options: Options) -> dict[Node, Sharding]:
-    terms = Terms(graph)
+    terms = Terms(graph, options.costs.software)
     if not terms.ops:
         return {}
     problem = Problem(terms, options, Candidates(terms).of(options, {}))

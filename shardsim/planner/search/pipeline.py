@@ -6,10 +6,7 @@ from itertools import accumulate, pairwise
 from math import log2
 from typing import NamedTuple
 
-import numpy as np
-
 from shardsim.cost.model import Costs
-from shardsim.dtypes import Array
 from shardsim.graph.ir import Body, Node, Repeat
 from shardsim.planner.assign import is_forward
 from shardsim.planner.options import Options
@@ -19,10 +16,13 @@ from shardsim.planner.stages import balanced
 
 class Pipeline(NamedTuple):
     stretch: float  # the critical path, over the time of all passes on one stage
-    shares: Array  # the fullest stage's: of the repeated blocks, and of the rest
+    shares: tuple[float, float]  # the fullest stage's: of the repeated blocks, and of the rest
     layers: float  # on that stage
     first_holds: float  # micro-batches in flight on the first stage
     last_holds: float
+    waiting: float  # micro-batches whose weight gradients the last stage puts off
+    forward: float  # about the seconds of a stage's forward passes
+    task: float  # one task's share of them
     sends: float  # seconds
 
 
@@ -65,12 +65,15 @@ class Layers:
         holds = [min(count, n / chunks) for n in (first, ahead)]
         if schedule in ("gpipe", "none"):
             holds = [count if schedule == "gpipe" else 1] * 2
-        elif schedule == "zero-bubble":
-            holds[1] = min(count, (ahead + stages - 1) / chunks)
+        waiting = min(count, (stages - 1) / chunks) * (schedule == "zero-bubble")
         is_divided = len(self.blocks) >= options.chunks
-        shares = np.array([blocks, 1 if stages == 1 else 0.5 if is_divided else blocks])
+        shares = blocks, 1 if stages == 1 else 0.5 if is_divided else blocks
         layers = blocks * (len(self.blocks) or self._products or 1)
-        return Pipeline(path, shares, layers, holds[0], holds[1], self._sends(options))
+        forward = self.total / options.devices / (3 if self.terms.trains else 1)
+        return Pipeline(
+            path, shares, layers, holds[0], holds[1], waiting, forward, 1 / (count * chunks),
+            self._sends(options),
+        )  # fmt: skip
 
     def division(self, stages: int, interleaving: int, wish: object) -> tuple[float, float]:
         """The largest share that a stage has: of the time, and of the blocks."""
@@ -110,19 +113,22 @@ class Layers:
     @cached_property
     def _deferred(self) -> float:
         """The share of the time that goes into the weights' gradients."""
-        roles, kernels = self.terms.roles, self.terms.kernels
-        late = (n for n in kernels if all(roles.get(y) == "gradient" for y in n.outputs))
-        return sum(self.seconds[node] * kernels[node] for node in late) / (self.total or 1)
+        late = (self.seconds[node] * self.terms.kernels[node] for node in self.terms.late)
+        return sum(late) / (self.total or 1)
+
+    @cached_property
+    def _handed_bytes(self) -> int:
+        handed = set(self.blocks[0].outputs) & set(self.blocks[1].inputs)
+        return sum(x.spec.nbytes for x in handed)
 
     def _sends(self, options: Options) -> float:
         """Each chunk hands on what passes between two blocks, and later its gradient."""
         if options.stages == 1 or len(self.blocks) < 2:
             return 0.0
         software, count, mesh = self.costs.software, options.micro_batches, options.mesh
-        handed = set(self.blocks[0].outputs) & set(self.blocks[1].inputs)
         is_scattered = options.sequence_parallel or software.scatters_sends
         ways = options.stage_devices // (mesh.tp if mesh and not is_scattered else 1)
-        nbytes = sum(x.spec.nbytes for x in handed) / ways / count
+        nbytes = self._handed_bytes / ways / count
         is_far = options.devices > self.costs.cluster.devices_per_node
         waited = options.stages - 1 + (not software.overlaps_sends) * count * options.interleaving
         return 2 * waited * self.costs.send(nbytes, is_far).seconds(software)

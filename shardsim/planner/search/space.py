@@ -7,7 +7,7 @@ leaf adds ZeRO's stage and the schedule.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from shardsim.planner.dimensions import batch_size
 from shardsim.planner.options import Options
 from shardsim.planner.request import Parallel, Request, options_for
 from shardsim.planner.search.candidates import Candidates, divisors
+from shardsim.planner.search.floors import Floors
 from shardsim.planner.search.pipeline import Layers
 from shardsim.planner.search.problem import Problem
 from shardsim.planner.search.terms import Terms
@@ -27,6 +28,7 @@ from shardsim.planner.sharding import Sharding
 _MOST_TP_NODES = 8
 _LEAST_POSITIONS = 256  # of the sequence, on a device under context parallelism
 _MOST_INTERLEAVING = 8
+_UNEVEN = 0.05  # of the layers, the most that may be missing from equal chunks
 _MOST_TASKS = 1 << 15  # passes of a micro-batch through a chunk, in one step
 
 
@@ -40,8 +42,9 @@ class Model:
     """One trace of the net, and all that is worked out from it for any device count."""
 
     def __init__(self, graph: Graph, request: Request) -> None:
-        self.graph, self.terms = graph, Terms(graph)
+        self.graph, self.terms = graph, Terms(graph, request.costs.software)
         self.candidates, self.layers = Candidates(self.terms), Layers(self.terms, request.costs)
+        self.floors = Floors(self.terms, self.candidates)
         strategies = [node.strategy for node in graph.distinct_nodes() if node.strategy]
         self.has_hints = any(strategy.is_hint for strategy in strategies)
         self.has_strategies = not all(strategy.is_hint for strategy in strategies)
@@ -52,22 +55,6 @@ class Model:
 
     def problem(self, options: Options) -> Problem:
         return Problem(self.terms, options, self.candidates.of(options, self.given(options)))
-
-    @cached_property
-    def state_bytes(self) -> int:
-        weights = self.terms.weights.items()
-        return sum(weight.reads[0].value.size * weight.state_bytes * n for weight, n in weights)
-
-    @cached_property
-    def activation_bytes(self) -> tuple[int, int]:
-        """For the whole batch: saved in the blocks, and the larger working set."""
-        terms = self.terms
-        saved = (
-            p.value.spec.nbytes * n
-            for (p, _), n in terms.saved.items()
-            if terms.is_in_block(p.node)
-        )
-        return sum(saved), sum(port.value.spec.nbytes for port in terms.working_sets[0])
 
 
 class Space:
@@ -125,17 +112,18 @@ class Space:
                 own = replace(own, tp_overlap=True)
             replicas = dp or self.request.devices // (pp or 1)
             for rows in self._rows(replicas, pp or 1, is_free=not family):
-                yield replace(own, micro_batch=rows)
+                branch = replace(own, micro_batch=rows)
+                if not self.request.admits_outer or any(self.leaves(branch)):
+                    yield branch
 
-    def leaves(self, branch: Parallel) -> Iterator[Parallel]:
-        options, terms = self.options(branch), self.plain.terms
+    def zero_stages(self, branch: Parallel, options: Options) -> Sequence[int | None]:
+        """Those that differ: 2 is 1 without micro-batches, and without gradients only 3 saves."""
         copies = options.mesh.dp * options.mesh.cp if options.mesh else options.stage_devices
-        stages: Sequence[int | None] = [branch.zero_stage]
-        if branch.zero_stage is None and copies > 1 and terms.weights:
-            stages = [None, 1, 2, 3] if options.micro_batches > 1 else [None, 1, 3]
-            stages = stages if terms.trains else [None, 3]
-        for schedule, zero_stage in product(self.schedules(branch, options.micro_batches), stages):
-            yield replace(branch, zero_stage=zero_stage, **schedule)
+        if branch.zero_stage is not None or copies == 1 or not self.plain.terms.weights:
+            return [branch.zero_stage]
+        if not self.plain.terms.trains:
+            return [None, 3]
+        return [None, 1, 2, 3] if options.micro_batches > 1 else [None, 1, 3]
 
     def schedules(self, branch: Parallel, micro_batches: int) -> Iterator[dict[str, Any]]:
         """GPipe is left out: it takes as long as 1F1B, and holds more."""
@@ -143,32 +131,31 @@ class Space:
         if stages == 1:
             yield {}
             return
-        is_full = micro_batches >= stages
-        most = min(
-            _MOST_INTERLEAVING, len(layers.blocks) // stages, _MOST_TASKS // micro_batches // stages
-        )
-        counts = range(1, max(most, 1) + 1) if is_full and not self._has_own_stages else range(1, 2)
-        if branch.interleaving:
-            counts = range(branch.interleaving, branch.interleaving + 1)
-        elif branch.schedule == "interleaved-1f1b":
-            counts = range(2, max(counts.stop, 3))
-        elif isinstance(branch.stage_layers, tuple):
-            counts = range(max(1, len(branch.stage_layers) // stages), 1 << 30)[:1]
-        elif branch.schedule not in (None, "zero-bubble"):
-            counts = range(1, 2)
-        for count in counts:
+        for count in self._interleavings(branch, stages, micro_batches):
             names = [branch.schedule or ("1f1b" if count == 1 else "interleaved-1f1b")]
-            if not branch.schedule and is_full and self.plain.terms.trains:
+            if not branch.schedule and micro_batches >= stages and self.plain.terms.trains:
                 names.append("zero-bubble")
             division = branch.stage_layers
             if not division and not self._has_own_stages:
-                division = min(
-                    ("even", "balanced"), key=lambda w: layers.division(stages, count, w)
-                )
+                division = min(("even", "balanced"), key=partial(layers.division, stages, count))
                 division = None if division == self.request.costs.software.stages else division
             for name in names:
                 interleaving = count if count > 1 else branch.interleaving
                 yield {"schedule": name, "interleaving": interleaving, "stage_layers": division}
+
+    def _interleavings(self, branch: Parallel, stages: int, micro_batches: int) -> list[int]:
+        """Chunks of unequal size stall each other, so they must come out nearly equal."""
+        if branch.interleaving:
+            return [branch.interleaving]
+        if isinstance(branch.stage_layers, tuple):
+            return [max(1, len(branch.stage_layers) // stages)]
+        layers = len(self.plain.layers.blocks)
+        most = min(_MOST_INTERLEAVING, layers // stages, _MOST_TASKS // micro_batches // stages)
+        counts = [n for n in range(2, most + 1) if -layers % (n * stages) <= _UNEVEN * layers]
+        if branch.schedule == "interleaved-1f1b":
+            return counts or [2]
+        is_open = branch.schedule in (None, "zero-bubble") and not self._has_own_stages
+        return [1, *counts] if is_open and micro_batches >= stages else [1]
 
     @cached_property
     def may_overlap(self) -> bool:

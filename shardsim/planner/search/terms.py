@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from shardsim.cost.software import Software
 from shardsim.graph.factors import factors_in
 from shardsim.graph.ir import Body, Graph, Node, Repeat, Value
 from shardsim.planner.assign import is_forward
@@ -53,11 +54,10 @@ class Weight(NamedTuple):
     may_scatter: bool
 
 
-class Saved(NamedTuple):
-    """A tensor that is kept for the backward pass."""
-
-    reader: Port
-    maker: Port
+class Held(NamedTuple):
+    port: Port
+    copies: float
+    is_in_block: bool
 
 
 @dataclass
@@ -70,13 +70,13 @@ class _Tally:
 
 
 class Terms:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, software: Software) -> None:
+        self._spare = software.workspace / software.activation_factor
         self.graph, self.dimensions = graph, Dimensions(graph, 1)
         self.ops: list[Node] = []
         self.variables: dict[Node, int] = {}  # of every node that has cuts, parents first
         self.kernels: dict[Node, int] = {}
         self.edges: Counter[Edge] = Counter()
-        self.saved: Counter[Saved] = Counter()
         self.iterations = Counter(n.body for n in graph.nodes if isinstance(n, Repeat))
         self.body_of = {node: body for body in self.iterations for node in body.nodes}
         self.roles = roles(graph)
@@ -88,7 +88,7 @@ class Terms:
         self._homes: dict[Value, Port] = {}
         self._readers: dict[Value, dict[Node, Port]] = {}
         self._views: dict[Value, Value] = {}
-        self._kept: set[Value] = set()
+        self._saved: dict[Value, tuple[Port, Port, int]] = {}  # reader, maker and count
         self._named: dict[object, int] = {}
         self._forward = {*graph.arguments}
         self._walk()
@@ -133,14 +133,38 @@ class Terms:
         """Whether it is among the most that are in use together: a block's, or the largest."""
         return weight.reads[0].node in self.body_of or weight == self._largest_weight
 
+    def held(self, regathers: bool) -> tuple[list[Held], list[Held], list[Held]]:
+        """One micro-batch's activations: saved, awaiting the weights' gradients, and in use."""
+        saved = [
+            Held(maker if regathers else reader, count, self.is_in_block(reader.node))
+            for reader, maker, count in self._saved.values()
+        ]
+        return saved, self._deferred, self._working
+
     @cached_property
-    def working_sets(self) -> tuple[list[Port], list[Port]]:
-        """In the blocks and outside them: the other activations alive when they are most."""
-        inside = (self._working_set(body.nodes) for body in self.iterations)
-        outside = self._working_set(self.graph.nodes)
-        if not self.iterations:
-            return outside, []
-        return max(inside, key=lambda own: sum(port.value.spec.nbytes for port in own)), outside
+    def late(self) -> list[Node]:
+        """The kernels that give nothing but weights' gradients."""
+        return [n for n in self.kernels if all(self.roles.get(y) == "gradient" for y in n.outputs)]
+
+    @cached_property
+    def _deferred(self) -> list[Held]:
+        return list({
+            x: Held(Port(node, i), self.kernels[node], self.is_in_block(node))
+            for node in self.late
+            for i, x in enumerate(node.inputs)
+            if self.roles.get(x) == "activation" and node.root.op.is_contraction
+        }.values())  # fmt: skip
+
+    @cached_property
+    def _working(self) -> list[Held]:
+        """In the fullest block, and outside the blocks. Temporaries are sized by the largest."""
+        inside = [self._working_set(body.nodes) for body in self.iterations]
+        sets = [max(inside, key=lambda own: sum(map(_bytes, own)))] if inside else []
+        found = []
+        for i, ports in enumerate([*sets, self._working_set(self.graph.nodes)]):
+            found += [Held(port, 1, i == 0) for port in ports]
+            found += [Held(max(ports, key=_bytes), self._spare, i == 0)] if ports else []
+        return found
 
     @cached_property
     def _buckets(self) -> Counter[Body | None]:
@@ -230,9 +254,8 @@ class Terms:
             return True
         readers = self._readers.setdefault(value, {})
         is_saved = node.scope.phase == "backward" and value in self._forward
-        if is_saved and (owner := self._views.get(value, value)) not in self._kept:
-            self._kept.add(owner)
-            self.saved[Saved(port, home or port)] += count
+        if is_saved and (owner := self._views.get(value, value)) not in self._saved:
+            self._saved[owner] = port, home or port, count
             if home and node.root in readers:
                 self.edges[Edge(home.settled, port, "again")] += count
         if node.root in readers and readers[node.root].node is not node:
@@ -308,7 +331,7 @@ class Terms:
         for node in reversed(nodes):
             for value in node.inputs + node.outputs if node in self.kernels else ():
                 owner = self._views.get(value, value)
-                is_counted = owner in live or owner in self._kept
+                is_counted = owner in live or owner in self._saved
                 if (
                     not is_counted
                     and self.roles.get(owner) == "activation"
@@ -320,3 +343,7 @@ class Terms:
                 most, fullest = held, list(live.values())
             held -= sum(y.spec.nbytes for y in node.outputs if live.pop(y, None))
         return fullest
+
+
+def _bytes(port: Port) -> int:
+    return port.value.spec.nbytes

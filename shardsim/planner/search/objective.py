@@ -1,0 +1,111 @@
+"""How the parts of the cost add up to a step's time and a device's memory.
+
+An amount is a vector of tables over the ops' cuts, or a single number that bounds them from below.
+The same sums serve both, so that a bound cannot drift away from what it bounds.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from shardsim.cost.software import Software
+from shardsim.planner.options import Options
+from shardsim.planner.search.pipeline import Pipeline
+from shardsim.planner.search.terms import Weight
+
+Amount: TypeAlias = Any
+Pair: TypeAlias = Any  # an amount for the repeated blocks, and one for the rest of the model
+
+
+class Storage(NamedTuple):
+    """What the weights cost."""
+
+    gathers: Pair
+    reductions: Pair
+    upkeep: Pair  # seconds of casts, accumulation and the update
+    in_passes: Pair  # bytes
+    in_update: Pair
+    gathered: Pair  # the bytes that ZeRO's stage 3 holds for a moment
+
+
+class Activations(NamedTuple):
+    """The bytes of one micro-batch."""
+
+    saved: Pair
+    deferred: Pair  # what the weights' gradients need, where a schedule puts those off
+    working: Pair
+
+
+def step_seconds(
+    passes: Amount,
+    storage: Storage,
+    zero_stage: int,
+    pipeline: Pipeline,
+    software: Software,
+    typical: Callable[[Amount], float] = float,
+) -> Amount:
+    """The critical path, sends aside. `typical` reads from an amount how much there is to hide."""
+    (blocks, rest), task = pipeline.shares, pipeline.task
+    total = passes * pipeline.stretch + blocks * storage.upkeep[0] + rest * storage.upkeep[1]
+    # In forward passes, what gathers and reductions can hide behind: one task, or all of them.
+    covers = ((task, 2 * task), (task, 2 * task), (task, 2), (2, 1))[zero_stage]
+    overlaps = software.overlaps_gathers, software.overlaps_reductions
+    for (inner, outer), cover, is_overlapped in zip(storage[:2], covers, overlaps, strict=True):
+        exposed = [1.0, 1.0]
+        if is_overlapped and (needed := blocks * typical(inner) + rest * typical(outer)):
+            excess = 1 - pipeline.forward * cover / needed
+            # One block's transfers have nothing to hide behind, nor has one end of the model.
+            least = 1 / pipeline.layers, 0.5
+            exposed = [min(software.interference + max(excess, own), 1) for own in least]
+        total = total + inner * (blocks * exposed[0]) + outer * (rest * exposed[1])
+    return total
+
+
+def moments(
+    storage: Storage, activations: Activations, pipeline: Pipeline, software: Software
+) -> list[Amount]:
+    """Bytes on the first stage, on the last, and in the update; the allocator's fixed ones aside."""
+    (blocks, rest), (saved, deferred, working) = pipeline.shares, activations
+    held = blocks * storage.in_passes[0] + rest * storage.in_passes[1]
+    held = held + storage.gathered[0] + storage.gathered[1]
+    first = saved[0] * (blocks * pipeline.first_holds) + working[0]
+    last = saved[0] * (blocks * pipeline.last_holds) + saved[1] + working[1]
+    if waiting := pipeline.waiting:
+        last = last + waiting * (blocks * deferred[0] + deferred[1])
+    updating = blocks * storage.in_update[0] + rest * storage.in_update[1]
+    factor, slack = software.activation_factor, 1 + software.allocator_slack
+    return [(held + first * factor) * slack, (held + last * factor) * slack, updating * slack]
+
+
+def holding(weight: Weight, whole: Amount, part: Amount, options: Options) -> tuple[Amount, ...]:
+    """The last four fields of `Storage`, from the elements of a shard in use and of one at rest."""
+    software, zero_stage, turns = options.costs.software, options.zero_stage, options.micro_batches
+    narrow, wide = itemsizes(weight, software)
+    is_trained, is_scattered = bool(weight.gradients), whole > part
+    state = part * weight.state_bytes
+    copies = narrow * (part * (narrow != weight.itemsize) + whole * is_scattered * (zero_stage < 3))
+    summed = (part if zero_stage > 1 else whole) * (is_trained and turns > 1)
+    traffic = part * weight.update_bytes + summed * (turns * (narrow + 2 * wide))
+    rate = options.costs.cluster.memory_bandwidth * software.memory_efficiency
+
+    in_passes, in_update = state + copies + summed * wide, state
+    if is_trained:
+        if software.persistent_buffers:
+            in_passes = state + copies + whole * wide
+        in_update = in_passes if software.persistent_buffers else state + part * weight.itemsize
+        in_update = in_update + state * (not software.updates_in_place)
+        if (options.mesh.dp * options.mesh.cp if options.mesh else options.stage_devices) > 1:
+            in_update = in_update + whole * (wide * software.staging)
+    gathered = whole * is_scattered * (narrow * (1 + is_trained) * (zero_stage == 3))
+    return traffic / rate, in_passes, in_update, gathered
+
+
+def itemsizes(weight: Weight, software: Software) -> tuple[int, int]:
+    """Of the copy that is gathered, and of the gradient as it is summed."""
+    narrow = weight.reads[0].value.dtype.itemsize
+    return narrow, max(narrow, 4) if software.fp32_gradients else narrow
+
+
+def runs(options: Options) -> tuple[int, int]:
+    """How often in a step a weight is gathered for a use, and its gradient reduced."""
+    turns = options.micro_batches
+    return turns if options.zero_stage == 3 else 1, turns if options.zero_stage > 1 else 1
