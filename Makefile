@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test browser lint clean
+.PHONY: chaos demo test browser lint clean
 
 demo: $(VENV)/.has-mnist
 	$(BIN)/shardsim plan lenet
@@ -14,6 +14,10 @@ test: $(VENV)/.has-dev
 # Needs `chromium` on the PATH, or CHROMIUM=/path/to/it.
 browser: $(VENV)/.has-dev
 	$(BIN)/pytest tests/report/browser
+
+# Kills actors at random moments and cuts a node off. It takes a few minutes.
+chaos: $(VENV)/.has-dev
+	$(BIN)/python -m tests.runtime.chaos
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check

@@ -108,7 +108,8 @@ def _start_private(home: str, undo: ExitStack) -> None:
     node = importlib.import_module("ray._private.node")
     for service in ("api_server", "monitor", "log_monitor"):  # half of the start, and of no use
         setattr(node.Node, f"start_{service}", lambda *_, **__: None)
-    _connect("local", num_gpus=0, object_store_memory=_STORE_BYTES, _temp_dir=home)
+    scratch = f"{home}/r"  # not `home` itself, because Ray opens its folder to all users
+    _connect("local", num_gpus=0, object_store_memory=_STORE_BYTES, _temp_dir=scratch)
 
 
 def _join(address: str, undo: ExitStack) -> None:

@@ -18,7 +18,7 @@ from shardsim.runtime import launcher
 from shardsim.runtime.channels import Address, connect_to
 
 _STOP_SECONDS = 20
-_LONGEST_FOLDER = 24  # Ray's sockets lie deep below it, and a socket's path has 107 bytes
+_LONGEST_FOLDER = 22  # Ray's sockets lie deep below it, and a socket's path has 107 bytes
 
 
 class UsersRay:

@@ -1,0 +1,140 @@
+"""Step times and memory on Ray, as ratios to peers in the same run. Linux only.
+
+pip install jax torch
+python benchmarks/runtime.py
+"""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from runtime_peers import BLOCKS, DP, LARGE, RATE, SMALL, TP, Size, start_values, timed
+
+import shardsim as ms
+from shardsim import nn, ops
+from shardsim.jobs.job import Job
+from shardsim.jobs.kinds import build_workload
+
+PEERS = {"NumPy": "numpy", "JAX": "jax", "DTensor": "torch"}  # and the modules that they need
+TARGETS = {(SMALL, "JAX"): 1.5, (SMALL, "DTensor"): 0.1, (LARGE, "JAX"): 0.9, (LARGE, "NumPy"): 1.1}
+
+
+class Mlp(nn.Cell):
+    def __init__(self, weights: list[Any], dp: int) -> None:
+        super().__init__()
+        self.weights = ms.ParameterTuple(
+            ms.Parameter(ms.Tensor(w), f"w{i}") for i, w in enumerate(weights)
+        )
+        self.up = ops.MatMul().shard(((dp, 1), (1, TP)))
+        self.relu = ops.ReLU().shard(((dp, TP),))
+        self.down = ops.MatMul().shard(((dp, TP), (TP, 1)))
+
+    def construct(self, x: Any) -> Any:
+        for up, down in zip(self.weights[::2], self.weights[1::2], strict=True):
+            x = self.down(self.relu(self.up(x, up)), down)
+        return (x * x).mean()
+
+
+def planned(size: Size, dp: int = DP, blocks: int = BLOCKS) -> tuple[ms.Plan, Any]:
+    x, weights = start_values(size, blocks)
+    net = Mlp(weights, dp)
+    step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), RATE))
+    return ms.plan(step, x, devices=dp * TP), x
+
+
+def on(backend: str, plan: ms.Plan, *inputs: Any) -> tuple[list[float], float]:
+    with plan:
+        return timed(lambda: plan.run(*inputs, backend=backend))
+
+
+def row(case: str, ours: float, peer: str, theirs: float, unit: str, target: float | None) -> None:
+    verdict = "" if target is None else f"{target:g}{'' if ours <= target * theirs else ', missed'}"
+    cells = (case, f"{ours:,.1f} {unit}", peer, f"{theirs:,.1f} {unit}", f"{ours / theirs:.2f}")
+    print(f"| {' | '.join(cells)} | {verdict} |", flush=True)
+
+
+def against_peers() -> None:
+    ours = [on("ray", *planned(size)) for size in (SMALL, LARGE)]
+    for peer, module in PEERS.items():
+        if not importlib.util.find_spec(module):
+            print(f"| {peer} is left out: {module} is not installed | | | | | |")
+            continue
+        command = [sys.executable, Path(__file__).with_name("runtime_peers.py"), peer.lower()]
+        results = json.loads(subprocess.check_output(command))
+        for size, own, theirs in zip((SMALL, LARGE), ours, results, strict=True):
+            np.testing.assert_allclose(own[0], theirs[0], rtol=1e-3, err_msg=f"{peer}'s losses")
+            row(
+                f"MLP, {size}", own[1] * 1e3, peer, theirs[1] * 1e3, "ms", TARGETS.get((size, peer))
+            )
+
+
+def against_ourselves() -> None:
+    for job in ("lenet", "tiny-gpt"):
+        times = []
+        for backend, devices in ("ray", 8), ("local", 1):
+            workload = build_workload(Job(job, [f"parallel.devices={devices}"]))
+            times.append(on(backend, workload.plan(), *workload.batch(0))[1] * 1e3)
+        row(f"{job}, 8 devices", times[0], "one device, in process", times[1], "ms", 2)
+    many, few = (
+        on("ray", *planned(SMALL._replace(batch=8 * dp), dp))[1] * 1e3
+        for dp in (512 // TP, 64 // TP)
+    )
+    row("MLP, 512 devices", many, "64 devices, the same work on each", few, "ms", 10)
+
+
+def mebibytes(pids: list[int], field: str) -> float:
+    lines = [line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
+    return sum(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def memory() -> None:
+    """Comes first, while the actors are fresh. Shared pages count once for each actor."""
+    plan, x = planned(Size(8, 16, 32), blocks=1)
+    workers: Any = plan.start("ray").workers
+    pids, held = [address.pid for address in workers.pool.addresses], []
+    idle = mebibytes(pids, "VmRSS")
+    for steps in (500, 10_000):
+        for _ in range(steps):
+            plan.run(x)
+        held.append(mebibytes(pids, "VmRSS"))
+    row("Actors' memory after 10,000 steps", held[1], "before them", held[0], "MiB", 1.01)
+
+    plan, x = planned(LARGE)
+    with plan:
+        for _ in range(3):
+            plan.run(x, backend="ray")
+        peak = mebibytes(pids, "VmHWM") - idle
+    modelled = plan.to_dict()["estimate"]["peak_bytes"] * DP * TP / 2**20
+    row("Actors' peak above idle, large MLP", peak, "the plan's devices", modelled, "MiB", 1.5)
+
+
+def commands() -> None:
+    def best(*arguments: str) -> float:
+        times = []
+        for _ in range(3):
+            start = time.perf_counter()
+            subprocess.run(
+                [sys.executable, "-m", "shardsim", *arguments], capture_output=True, check=True
+            )
+            times.append(time.perf_counter() - start)
+        return min(times) * 1e3
+
+    for arguments in (["--help"], ["plan", "lenet"]):
+        row(f"`shardsim {' '.join(arguments)}`", best(*arguments), "a second", 1e3, "ms", 1)
+
+
+if __name__ == "__main__":
+    print(
+        f"{len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}. Times are medians.\n"
+    )
+    print("| Case | shardsim | Peer | Its figure | Ratio | At most |\n|---|---|---|---|---|---|")
+    memory()
+    against_peers()
+    against_ourselves()
+    commands()

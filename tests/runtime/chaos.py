@@ -1,0 +1,94 @@
+"""`make chaos`: kills actors at 50 random moments, then cuts a node off, and compares the losses.
+
+python -m tests.runtime.chaos [SEED]
+"""
+
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+from collections import Counter
+from contextlib import redirect_stderr, suppress
+from io import StringIO
+from unittest.mock import patch
+
+from shardsim.jobs.job import Job
+from shardsim.jobs.kinds import build_workload
+from shardsim.jobs.recovery import Progress
+from shardsim.jobs.training import train
+from tests.runtime import two_nodes
+from tests.runtime.processes import actors_of, write_job
+
+KILLS, KILLS_PER_RUN, STEPS = 50, 5, 60
+
+
+class Killer:
+    """Kills an actor a random while after random steps, and notes what the run was doing then."""
+
+    def __init__(self, rng):
+        self.rng, self.moments, self.is_saving = rng, Counter(), False
+
+    def arm(self, kills):
+        self.due, self.timers = set(self.rng.sample(range(1, STEPS - 10), kills)), []
+
+    def on_step(self, step, loss):
+        if step in self.due:
+            self.due.remove(step)
+            victim = self.rng.choice(actors_of(os.getpid()))
+            self.timers.append(threading.Timer(self.rng.uniform(0, 0.03), self.kill, [victim]))
+            self.timers[-1].start()
+
+    def kill(self, victim):
+        with suppress(ProcessLookupError):
+            os.kill(victim, signal.SIGKILL)
+            self.moments["during a checkpoint" if self.is_saving else "during a step"] += 1
+
+    def watching(self, save):
+        def watched(*arguments):
+            self.is_saving = True
+            try:
+                save(*arguments)
+            finally:
+                self.is_saving = False
+
+        return watched
+
+
+def run(job, backend, on_step=None):
+    with redirect_stderr(StringIO()):
+        return train(build_workload(Job(job)), backend, on_step)
+
+
+def main(folder, seed):
+    expected = run(write_job(folder, STEPS), "local").losses
+    killer = Killer(rng := random.Random(seed))
+    with patch.object(Progress, "_save", killer.watching(Progress._save)):
+        while (left := KILLS - killer.moments.total()) > 0:
+            keys = {"actors": rng.choice([2, 3]), "checkpoint_every": rng.randint(1, 4)}
+            killer.arm(min(left, KILLS_PER_RUN))
+            job = write_job(folder, STEPS, checkpoint_dir="saved", **keys)
+            result = run(job, "ray", killer.on_step)
+            for timer in killer.timers:
+                timer.join()
+            print(f"{keys}: {result.restarts} restarts; kills so far: {dict(killer.moments)}")
+            assert result.losses == expected, "the losses differ"
+    assert len(killer.moments) == 2, "no kill fell into a checkpoint, or none into a step"
+
+    if reason := two_nodes.why_not():
+        print(f"No node was cut off, as network namespaces cannot be made here: {reason}")
+    else:
+        keys = {"actors": 2, "timeout": 10, "slow": {"rank": 0, "seconds": 0.05}}
+        job = write_job(folder, STEPS, checkpoint_dir="nodes", checkpoint_every=5, **keys)
+        result = two_nodes.in_namespaces(job, "--lose-node")
+        print(f"One of two nodes was cut off: {result['restarts']} restarts")
+        assert result["restarts"] and result["losses"] == expected
+    print("Every run ended with the undisturbed losses.")
+
+
+if __name__ == "__main__":
+    chosen = int(sys.argv[1]) if len(sys.argv) > 1 else random.randrange(10**6)
+    print(f"seed {chosen}")
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch, chosen)

@@ -1,0 +1,99 @@
+"""A job's checkpoints, fault keys and trace, on the local backend."""
+
+import itertools
+import json
+
+import pytest
+
+from shardsim.errors import FileError
+from shardsim.jobs.job import Job
+from shardsim.jobs.kinds import build_workload
+from shardsim.jobs.training import train
+from tests.runtime.processes import write_job
+
+
+@pytest.fixture
+def run(tmp_path):
+    job = write_job(tmp_path, steps=8, checkpoint_dir="saved", checkpoint_every=2)
+
+    def run(*overrides, **options):
+        return train(build_workload(Job(job, overrides)), "local", **options).losses
+
+    return run
+
+
+def saved(tmp_path):
+    return sorted((tmp_path / "saved").iterdir())
+
+
+def test_a_resumed_run_takes_only_the_missing_steps_and_has_the_same_losses(run):
+    expected, taken = run(resume=True), []
+    run("train.steps=5")
+    assert run(resume=True, on_step=lambda step, _: taken.append(step)) == expected
+    assert taken == [6, 7, 8]
+    assert run(resume=True) == expected
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_on_another_device_count_they_agree_up_to_rounding(run, devices):
+    expected = run()
+    run("train.steps=3")
+    assert run(f"parallel.devices={devices}", resume=True) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(run, tmp_path, capsys):
+    expected = run()
+    older, newest = saved(tmp_path)
+    newest.write_bytes(newest.read_bytes()[:-9])
+    assert run(resume=True) == expected
+    notes = capsys.readouterr().err
+    assert "is truncated" in notes and "resuming after step 6" in notes
+    for path in (older, newest):
+        path.write_bytes(b"")
+    with pytest.raises(FileError, match="is truncated"):
+        run(resume=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("model.hidden=8", "model.hidden was 16 in this checkpoint, and is now 8"),
+        ("train.lr=0.5", "train.lr was 0.001"),
+        ("train.steps=1", "past train.steps"),
+        ("runtime.checkpoint_dir=", "--resume needs the folder"),
+    ],
+)
+def test_another_jobs_checkpoint_is_refused_and_stays(run, tmp_path, change, cause):
+    run("train.steps=2")
+    with pytest.raises(FileError, match=cause):
+        run(change, resume=True)
+    assert [path.name for path in saved(tmp_path)] == ["step-000000002.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("slow={rank: 4, seconds: 1}", "the ranks are 0 to 3"),
+        ("kill={rank: 0, step: 9}", "only 8 steps"),
+        ("kill={rank: 0, step: 1}", "only a Ray actor"),
+    ],
+)
+def test_a_fault_that_cannot_happen_is_refused(run, fault, cause):
+    with pytest.raises(FileError, match=cause):
+        run(f"runtime.{fault}")
+
+
+def test_a_trace_shows_each_ranks_work_and_the_slow_one(run, tmp_path):
+    run("runtime.slow={rank: 2, seconds: 0.02}", trace=(path := tmp_path / "trace.json"))
+    events = json.loads(path.read_text())["traceEvents"]
+    tracks = {e["args"]["name"]: e["tid"] for e in events if e["name"] == "thread_name"}
+    slices = [e for e in events if e["ph"] == "X"]
+    assert list(tracks) == [f"rank {rank}" for rank in range(4)]
+    for track in tracks.values():
+        own = [e for e in slices if e["tid"] == track]
+        assert {"(MatMul)", "(ReduceScatter)"} <= {e["name"].split()[-1] for e in own}
+        assert {e["cat"] for e in own} == {"forward", "backward", "update"}
+        assert all(a["ts"] + a["dur"] <= b["ts"] + 0.01 for a, b in itertools.pairwise(own))
+    delays = [e for e in slices if "delay" in e["name"]]
+    assert [e["tid"] for e in delays] == [tracks["rank 2"]] * 3
+    assert all(e["dur"] >= 19_000 for e in delays)

@@ -1,0 +1,163 @@
+"""Executors on threads: the bytes that they trade, and the bits that they compute."""
+
+import os
+import queue
+import socket
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
+
+import numpy as np
+import pytest
+
+import shardsim as ms
+from shardsim.graph.ir import Spec
+from shardsim.layout.moves import Kind
+from shardsim.runtime import channels
+from shardsim.runtime.executor import Executor
+from shardsim.runtime.mesh import Mesh
+from shardsim.runtime.session import Session
+from shardsim.runtime.transport import Packing
+from tests.runtime.nets import CASES, batch, values
+
+
+class Mailbox:
+    def __init__(self, own, queues):
+        self.own, self.queues, self.received = own, queues, 0
+
+    def swap(self, outgoing, incoming):
+        for peer, arrays in outgoing.items():
+            self.queues[self.own, peer].put([array.copy() for array in arrays])
+        mail = {peer: self.queues[peer, self.own].get(timeout=60) for peer in incoming}
+        for peer, arrays in mail.items():
+            assert [Spec(array.shape, array.dtype) for array in arrays] == incoming[peer]
+            self.received += sum(array.nbytes for array in arrays)
+        return mail
+
+
+class Threads:
+    """Workers that also note the bytes that each instruction has received."""
+
+    is_lost = False
+
+    def __init__(self, program, count):
+        self.count, self.packing = count, Packing(program.devices, count)
+        queues = {(a, b): queue.Queue() for a in range(count) for b in range(count)}
+        self.executors = [
+            Executor(program, self.packing, i, Mailbox(i, queues)) for i in range(count)
+        ]
+        self.bytes = [Counter() for _ in range(count)]
+        for executor, counts in zip(self.executors, self.bytes, strict=True):
+
+            def observe(step, slots, mailbox=executor.worker.transport, counts=counts):
+                counts[step.instruction, step.name] += mailbox.received
+                mailbox.received = 0
+
+            executor.observer = observe
+
+    def call(self, method, arguments):
+        with ThreadPoolExecutor(self.count) as pool:
+            return list(pool.map(lambda e, x: getattr(e, method)(x), self.executors, arguments))
+
+    def commit(self):
+        for executor in self.executors:
+            executor.commit()
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def on_threads(monkeypatch):
+    def start(plan, count):
+        workers = Threads(plan._planned.program, count)
+        with monkeypatch.context() as patch:
+            patch.setattr("shardsim.api.plan.start_workers", lambda *_: workers)
+            assert isinstance(plan.start("threads"), Session)
+        return workers
+
+    return start
+
+
+def test_every_kind_of_collective_moves_the_plans_bytes(on_threads):
+    seen = set()
+    for build in CASES.values():
+        _, plan, shape = build()
+        workers = on_threads(plan, plan.to_dict()["devices"])
+        plan.run(batch(0, shape))
+        moved = defaultdict(int)
+        for (instruction, _), count in sum(workers.bytes, Counter()).items():
+            moved[instruction.move.kind if hasattr(instruction, "move") else "Send"] += count
+        planned = defaultdict(int)
+        for collective in plan.to_dict()["collectives"]:
+            planned[collective["kind"]] += collective["bytes"]
+        assert moved == planned
+        seen |= set(moved)
+    assert seen == {"Send", *get_args(Kind)} - {"Slice", "Spread"}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_packing_changes_no_bit(case, on_threads):
+    outcomes = []
+    for count in (1, 2, 3, 99):
+        net, plan, shape = CASES[case]()
+        on_threads(plan, min(count, plan.to_dict()["devices"]))
+        results = [plan.run(batch(step, shape)).asnumpy().tobytes() for step in range(2)]
+        outcomes.append((results, values(net)))
+    assert outcomes[1:] == outcomes[:-1]
+
+
+def test_a_caller_may_reuse_its_input():
+    held = ms.Parameter(ms.Tensor(np.zeros((8, 6), np.float32)), "held")
+    x = batch()
+    ms.plan(lambda x: ms.ops.assign(held, x), x, devices=2).run(x, backend="local")
+    x[:] = 0
+    assert np.array_equal(held.asnumpy(), batch())
+
+
+def linked(node):
+    """Two meshes, the second on `node` and the first on the node "here"."""
+    door = channels.Door("here", "127.0.0.1")
+    channels.call_at(door.address._replace(secret=b"wrong"), 7, node, None).close()
+    meshes = Mesh(), Mesh()
+    meshes[1].open({0: channels.call_at(door.address, 1, node, None)})
+    meshes[0].open(door.admit(1, seconds=60))
+    door.close()
+    return meshes
+
+
+@pytest.mark.parametrize("node", ["here", "elsewhere"])
+def test_a_mesh_carries_messages_that_grow_and_shrink_and_shows_a_peer_that_has_gone(node):
+    meshes = linked(node)
+
+    def message(sender, size):
+        return [np.arange(size, dtype=np.int32)[::-1] + sender, np.ones((), ms.bfloat16)]
+
+    def trade(own):
+        for size in (0, 3, 3, 4_000_000, 1, 70_000, 5):
+            sent = message(own, size)
+            got = meshes[own].swap(
+                {1 - own: sent}, {1 - own: [Spec(x.shape, x.dtype) for x in sent]}
+            )
+            assert all(map(np.array_equal, got[1 - own], message(1 - own, size)))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(trade, (0, 1)))
+    meshes[1].close()
+    with pytest.raises(ConnectionError):
+        meshes[0].swap({1: []}, {1: []})
+    meshes[0].close()
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="only Linux shares memory")
+def test_shared_memory_has_no_name_and_is_its_owners_alone():
+    ours, theirs = socket.socketpair()
+    mesh = Mesh()
+    mesh.open({1: ours})
+    mesh.swap({1: [np.ones(5)]}, {})
+    _, (descriptor,), _, _ = socket.recv_fds(theirs, 1, 1)
+    status = os.fstat(descriptor)
+    assert (status.st_mode & 0o777, status.st_nlink) == (0o600, 0)
+    os.close(descriptor)
+    theirs.close()
+    mesh.close()
