@@ -95,7 +95,7 @@ def fit(
 
 
 def _solve(names: Sequence[str], errors: Callable[[Software], list[Array]], seen: Array) -> Array:
-    """Levenberg-Marquardt on the numbers' logarithms, with a Cauchy loss. One fit per row of `seen`.
+    """Levenberg-Marquardt on the numbers' logarithms, with a Cauchy loss, per row of `seen`.
 
     All fits, and the nudges that give their slopes, go through the simulator as one array.
     """

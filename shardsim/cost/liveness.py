@@ -1,4 +1,4 @@
-"""The bytes that a stage's buffers hold, from the instruction that makes each to its last reader."""
+"""The bytes that a stage's buffers hold, each from when it is made to its last use."""
 
 from bisect import bisect_left
 from collections import Counter

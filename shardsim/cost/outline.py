@@ -144,7 +144,7 @@ class _Reader:
                 update = len(groups)
                 groups.append([])
             elif update is None and _is_heavy(one):
-                groups.append([])
+                groups.append(_take_weights(groups[-1]))
             groups[-1].append(one)
         return [self._span(own, section.stage, i == update) for i, own in enumerate(groups) if own]
 
@@ -198,7 +198,7 @@ class _Reader:
         return np.add(costs.send(part, is_far), gather)
 
     def _fused(self, kernels: Iterable[Instruction]) -> Iterable[Work]:
-        """A kernel that joins the one before needs no launch, and takes its operands on the chip."""
+        """A kernel that joins the one before needs no launch, and finds its operands on chip."""
         fuses, bandwidth = self.costs.software.fuses, self.costs.cluster.memory_bandwidth
         on_chip: set[Buffer] = set()
         previous: object = None
@@ -228,6 +228,14 @@ class _Reader:
         if key not in self.known:
             self.known[key] = self.costs.work_of(one)
         return self.known[key]
+
+
+def _take_weights(group: list[Instruction]) -> list[Instruction]:
+    """Removes the last instructions if they prepare weights: those are for what comes next."""
+    taken = []
+    while group and not _is_heavy(group[-1]) and group[-1].outputs[0].role == "weight":
+        taken.append(group.pop())
+    return taken[::-1]
 
 
 def _is_heavy(one: Instruction) -> bool:

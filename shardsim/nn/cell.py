@@ -74,8 +74,9 @@ class Cell:
         outer = current.scope.recompute
         if outer and self._stage is None:
             return outer
-        by_request = {"full": self._is_block, "selective": self.cheap_to_recompute}
-        return object() if outer or self._recompute or by_request.get(current.recompute) else None
+        is_marked = self.cheap_to_recompute if current.recompute == "selective" else self._is_block
+        is_asked_for = is_marked and current.recompute != "none"
+        return object() if outer or self._recompute or is_asked_for else None
 
     def _construct(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         dtype, pins = self._float_type, self._parameter_pins
