@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shardsim.cli import calibrate, check, execute, init, listing, plan, report, run, schema
+from shardsim.cli import calibrate, check, execute, export, init, listing, plan, report, run, schema
 from shardsim.errors import PlanError, RunError, ShardsimError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("run")(run.command)
 app.command("plan")(plan.command)
 app.command("check")(check.command)
 app.command("report")(report.command)
+app.command("export")(export.command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute.command)
 app.command("calibrate")(calibrate.command)
 app.command("list")(listing.command)

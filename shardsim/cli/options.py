@@ -20,6 +20,14 @@ class Rules(StrEnum):
     MINDSPORE_1_3 = "mindspore-1.3"
 
 
+class Target(StrEnum):
+    DTENSOR = "dtensor"
+    JAX = "jax"
+    MINDSPORE = "mindspore"
+    MEGATRON = "megatron"
+    TORCHTITAN = "torchtitan"
+
+
 def _complete_job(incomplete: str) -> list[str]:
     """No match leaves the shell to offer files."""
     from shardsim.files import bundled

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from shardsim.cli.options import JobArgument, JsonOption, SetOption, opened
+from shardsim.cli.options import JobArgument, JsonOption, SetOption, Target, opened
 from shardsim.cli.output import print_json
 
 
@@ -21,10 +21,19 @@ def command(
         Path | None,
         typer.Option(metavar="FILE.json", help="Also write the simulated step, for Perfetto."),
     ] = None,
+    target: Annotated[
+        Target | None,
+        typer.Option("--for", help="Plan only what it can express.", case_sensitive=False),
+    ] = None,
 ) -> None:
     """Print a job's plan, with its estimated time and memory."""
     with opened(job, overrides, as_json) as workload:
-        plan = workload.plan()
+        if target:
+            from shardsim.jobs.exporting import export
+
+            plan = export(workload, target.value).plan
+        else:
+            plan = workload.plan()
     if trace:
         from shardsim.report import write_trace
 

@@ -90,8 +90,10 @@ class _Contest:
                 if self.certified[0] == inf:
                     self.certified = leaf.objective, min(search.lower_bound, leaf.objective)
                 break
-        if not self.scored and self._refusal:
-            raise self._refusal
+        if not self.scored:
+            raise self._refusal or PlanError(
+                "parallel: the target can express no plan with these keys."
+            )
         self._try_hints()
         self._try_default()
 
@@ -114,6 +116,8 @@ class _Contest:
         except PlanError as error:
             self._refusal = self._refusal or error
             return False
+        if self.request.admits_outer:
+            planned = next(iter(self._by_keys(leaf.keys)), planned)
         self.scored.append(_Scored(planned, leaf.objective, leaf.keys))
         if not planned.fits:
             limit = self.request.memory_limit

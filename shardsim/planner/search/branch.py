@@ -110,8 +110,8 @@ class Search:
             # Only the smallest micro-batches, which come last.
             smallest = {replace(keys, micro_batch=None): keys for keys in space.branches(family)}
             for branch in smallest.values():
-                prospect = min(self._prospects(branch), key=lambda own: own.nbytes)
-                ranked[family is None].append((prospect, branch))
+                if found := self._prospects(branch):
+                    ranked[family is None].append((min(found, key=lambda own: own.nbytes), branch))
         meshed, free = (
             sorted(ranked[own], key=lambda pair: pair[0].nbytes) for own in (False, True)
         )
@@ -218,7 +218,7 @@ class Search:
                 found.append(
                     _Prospect({**schedule, "zero_stage": stage}, pipeline, seconds, nbytes)
                 )
-        return found
+        return [own for own in found if space.admits(replace(branch, **own.keys))]
 
     def _solve(
         self, keys: Parallel, branch: Parallel, problem: Problem, limit: float, bound: float

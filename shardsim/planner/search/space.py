@@ -112,9 +112,10 @@ class Space:
                 own = replace(own, tp_overlap=True)
             replicas = dp or self.request.devices // (pp or 1)
             for rows in self._rows(replicas, pp or 1, is_free=not family):
-                branch = replace(own, micro_batch=rows)
-                if not self.request.admits_outer or any(self.leaves(branch)):
-                    yield branch
+                yield replace(own, micro_batch=rows)
+
+    def admits(self, keys: Parallel) -> bool:
+        return not self.request.admits_outer or self.request.admits_outer(self.options(keys))
 
     def zero_stages(self, branch: Parallel, options: Options) -> Sequence[int | None]:
         """Those that differ: 2 is 1 without micro-batches, and without gradients only 3 saves."""

@@ -1,0 +1,1 @@
+"""The frameworks that a plan can be written for, a file each."""

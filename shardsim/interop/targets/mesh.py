@@ -1,0 +1,122 @@
+"""Targets that lay every tensor out on one mesh of named axes."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import pairwise
+
+from shardsim.graph.ir import Node
+from shardsim.interop.targets.target import Remark, Target, uses
+from shardsim.layout import axes as ax
+from shardsim.layout.axes import Axis
+from shardsim.layout.layout import Layout
+from shardsim.planner.plan import Planned
+from shardsim.planner.sharding import Sharding, layouts
+
+Names = tuple[str, ...]
+
+
+class MeshTarget(Target):
+    zero_stages: tuple[int, ...] = (0,)
+
+    def objections_to(self, node: Node, sharding: Sharding) -> Iterator[str]:
+        if sharding.devices != self.devices // (self.keys.get("pp") or 1):
+            yield f"it leaves devices idle, as it uses only {sharding.devices}"
+        reads, writes = layouts(node, sharding)
+        for layout in reads + writes:
+            yield from _uneven(layout.stored)
+
+    def admits(self, node: Node, sharding: Sharding) -> bool:
+        return super().admits(node, sharding) and _edges(sharding.all_axes) <= self._finest
+
+    @cached_property
+    def _finest(self) -> set[int]:
+        """The edges of one mesh that refines the job's, with its smallest primes innermost."""
+        edges, tp = [1], self.keys.get("tp") or 1
+        rest = self.devices // (self.keys.get("dp") or 1)
+        for stop in tp, tp * (self.keys.get("cp") or 1), rest, self.devices:
+            while (left := stop // edges[-1]) > 1:
+                edges.append(edges[-1] * next(n for n in range(2, left + 1) if left % n == 0))
+        return set(edges)
+
+    def objections(self, planned: Planned) -> Iterator[Remark]:
+        options = planned.options
+        if options.stages > 1:
+            yield Remark("parallel.pp", "a placement on a mesh cannot express a pipeline")
+        if options.zero_stage not in self.zero_stages:
+            stages = " or ".join(map(str, self.zero_stages))
+            yield Remark("parallel.zero_stage", f"it can only be {stages}")
+        yield from super().objections(planned)
+        edges = {1}
+        for name, axes in _axes_in(planned):
+            own = _edges(axes)
+            if any(a % b and b % a for a in own for b in edges):
+                yield Remark(name, "no one mesh holds both its device grid and earlier ops'")
+            else:
+                edges |= own
+        for name, layout in parameters(planned).items():
+            yield from (Remark(name, text) for text in _uneven(layout))
+
+
+class Mesh:
+    """The coarsest mesh on which all of a plan's layouts can be named."""
+
+    def __init__(self, planned: Planned) -> None:
+        options = planned.options
+        edges = {1, options.devices}.union(*(_edges(axes) for _, axes in _axes_in(planned)))
+        axes = [Axis(low, high // low) for low, high in pairwise(sorted(edges))][::-1]
+        own = zip(options.mesh.axes, ("dp", "cp", "tp"), strict=False) if options.mesh else ()
+        known = {of_job[0]: name for of_job, name in own if of_job}
+        self.names = {
+            axis: known.get(axis, f"axis{i}") for i, axis in enumerate(axes or [Axis(1, 1)])
+        }
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: axis.size for axis, name in self.names.items()}
+
+    def spec(self, layout: Layout) -> tuple[Names, ...]:
+        """Per dimension the axes that cut it, the most major first."""
+        cuts = (ax.refined(cut.axes, self.names) for cut in layout.stored.cuts)
+        return tuple(tuple(map(self.names.__getitem__, axes)) for axes in cuts)
+
+
+def parameters(planned: Planned) -> dict[str, Layout]:
+    """The state that the forward pass reads."""
+    read = {x for use in uses(planned) for x in use.inputs}
+    homes = planned.assignment.homes
+    return {state.name: homes[x] for state, x in planned.graph.reads.items() if x in read}
+
+
+def results(planned: Planned) -> dict[object, Layout]:
+    """Where each tensor lies once it is made. A pending sum ends where it is first read."""
+    found, pending = {}, set()
+    for use in uses(planned):
+        reads, writes = layouts(use.node, planned.assignment.shardings[use.node])
+        for x, layout in zip(use.inputs, reads, strict=True):
+            if x in pending:
+                pending.remove(x)
+                found[x] = layout.stored
+        for y, own, layout in zip(use.outputs, use.node.outputs, writes, strict=True):
+            found[y] = planned.assignment.homes[own].stored
+            if ax.in_space(layout.pending):
+                pending.add(y)
+    return found
+
+
+def _axes_in(planned: Planned) -> Iterator[tuple[str, Iterable[Axis]]]:
+    homes = planned.assignment.homes
+    for use in uses(planned):
+        reads, writes = layouts(use.node, planned.assignment.shardings[use.node])
+        ends = [*reads, *writes, *(homes[y] for y in use.node.outputs)]
+        yield use.name, [axis for layout in ends for axis in layout.axes]
+    yield from ((name, layout.axes) for name, layout in parameters(planned).items())
+
+
+def _edges(axes: Iterable[Axis]) -> set[int]:
+    return {edge for axis in ax.in_space(tuple(axes)) for edge in (axis.stride, axis.span)}
+
+
+def _uneven(layout: Layout) -> Iterator[str]:
+    for size, cut in zip(layout.shape, layout.cuts, strict=True):
+        if (count := cut.granules(size)) % cut.ways:
+            yield f"shards must be equal, and {cut.ways} does not divide {count}"

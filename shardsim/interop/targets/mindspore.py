@@ -1,0 +1,132 @@
+"""MindSpore: the parallel context and each op's strategy, within the rules of version 1.3."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from shardsim.api.request import Setup
+from shardsim.compat.rules.graph import check_cuts, objection
+from shardsim.compat.rules.operators import UNPLANNED, described_shapes, name_of
+from shardsim.errors import StrategyError
+from shardsim.graph.ir import Graph, Node, Repeat, Strategy, join
+from shardsim.interop.targets.target import Remark, Target, Use, uses
+from shardsim.layout import axes as ax
+from shardsim.ops.primitive import Primitive
+from shardsim.planner.assign import is_forward
+from shardsim.planner.options import Options
+from shardsim.planner.plan import Planned
+from shardsim.planner.sharding import Sharding, layouts
+from shardsim.planner.strategy import Tuples, as_tuples, batch_parallel, on_grid
+
+
+class MindSpore(Target):
+    name = "mindspore"
+
+    def objections_to(self, node: Node, sharding: Sharding) -> Iterator[str]:
+        if not _takes_strategy(node):
+            return
+        if cause := objection(node, _strategy(node, sharding), sharding.devices):
+            yield cause
+        ways = [ax.ways(ax.in_space(axes)) for axes in sharding.axes]
+        if not _lie_alike(node, sharding, on_grid(node, ways, sharding.devices)):
+            yield "a strategy gives the number of cuts, but not this order of the devices"
+
+    def narrowed(self, setup: Setup) -> Setup:
+        """An op that the net calls as a function has no primitive to carry a strategy."""
+
+        def keep_defaults(graph: Graph, options: Options) -> None:
+            for node in filter(is_forward, graph.distinct_nodes()):
+                default = batch_parallel(node, self.devices)
+                is_bare = _takes_strategy(node) and id(node.owner) not in self._paths
+                if is_bare and not options.strategy_of(node) and self.admits(node, default):
+                    node.strategy = Strategy(as_tuples(node, default))
+
+        # An imported net has no primitives at all, and has to be written anew in any case.
+        reviews = (*setup.reviews, keep_defaults) if self._paths else setup.reviews
+        return replace(super().narrowed(setup), reviews=reviews)
+
+    def objections(self, planned: Planned) -> Iterator[Remark]:
+        options, shardings = planned.options, planned.assignment.shardings
+        if options.stages > 1:
+            yield Remark("parallel.pp", "the export sets no pipeline stages")
+        if options.zero_stage > 1:
+            yield Remark("parallel.zero_stage", "its parallel optimizer is stage 1")
+        yield from super().objections(planned)
+        strategies: dict[str, Tuples] = {}
+        for use, path in self._named(planned):
+            if (strategy := options.strategy_of(use.node)) and strategy.outputs:
+                yield Remark(use.name, "version 1.3 has no out_strategy")
+            own = _strategy(use.node, shardings[use.node])
+            if strategies.setdefault(path, own) != own:
+                yield Remark(use.name, "its primitive is called twice, and has but one strategy")
+        try:
+            own_cuts = {use.node: shardings[use.node] for use, _ in self._named(planned)}
+            check_cuts(planned.graph, own_cuts, options)
+        except StrategyError as refusal:
+            yield Remark("the plan", " ".join(str(refusal).split()).rstrip("."))
+
+    def notes(self, planned: Planned) -> Iterator[Remark]:
+        yield from super().notes(planned)
+        for use, _ in self._named(planned):
+            if id(use.node.owner) not in self._paths and self._is_needed(use, planned):
+                yield Remark(use.name, "give the net a primitive of this name to take the strategy")
+
+    def text(self, planned: Planned) -> str:
+        shardings = planned.assignment.shardings
+        return self.python(
+            planned,
+            CONTEXT={
+                "parallel_mode": "semi_auto_parallel",
+                "device_num": self.devices,
+                "full_batch": True,
+                "gradients_mean": False,
+                "enable_parallel_optimizer": bool(planned.options.zero_stage),
+            },
+            STRATEGIES={
+                path: _strategy(use.node, shardings[use.node])
+                for use, path in self._named(planned)
+                if id(use.node.owner) in self._paths or self._is_needed(use, planned)
+            },
+        )
+
+    def _is_needed(self, use: Use, planned: Planned) -> bool:
+        return not _is_default(use.node, planned.assignment.shardings[use.node])
+
+    @cached_property
+    def _paths(self) -> dict[int, str]:
+        """Of the net's primitives, by their ids."""
+        return {
+            id(primitive): join(path, name)
+            for path, cell in self.net.cells_and_names()
+            for name, primitive in cell._members(Primitive)
+        }
+
+    def _named(self, planned: Planned) -> Iterator[tuple[Use, str]]:
+        """The ops that take a strategy, each with its primitive's attribute path or its name."""
+        cells = {id(cell): path for path, cell in self.net.cells_and_names()}
+        firsts: dict[object, Repeat] = {}
+        for use in uses(planned):
+            path = self._paths.get(id(use.node.owner))
+            if path and use.block:  # the body holds the primitives of its first iteration
+                blocks = firsts.setdefault(use.block.body, use.block), use.block
+                first, own = (f"{cells.get(id(block.scope.owner))}." for block in blocks)
+                path = own + path.removeprefix(first) if path.startswith(first) else path
+            if _takes_strategy(use.node):
+                yield use, path or use.name
+
+
+def _takes_strategy(node: Node) -> bool:
+    return bool(node.inputs) and name_of(node) not in {*UNPLANNED, "Reshape", "Flatten", "Cast"}
+
+
+def _strategy(node: Node, sharding: Sharding) -> Tuples:
+    return as_tuples(node, sharding)[: len(described_shapes(node))]
+
+
+def _is_default(node: Node, sharding: Sharding) -> bool:
+    default = batch_parallel(node, sharding.devices)
+    return not _takes_strategy(node) or _lie_alike(node, sharding, default)
+
+
+def _lie_alike(node: Node, *shardings: Sharding) -> bool:
+    return len({tuple(x.stored for x in layouts(node, one).inputs) for one in shardings}) == 1

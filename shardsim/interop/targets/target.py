@@ -1,0 +1,130 @@
+"""What every target is, and how it sees a plan."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from typing import Any, ClassVar, NamedTuple
+
+from shardsim.api.request import Setup
+from shardsim.errors import PlanError
+from shardsim.graph.ir import Node, Repeat, join
+from shardsim.nn.cell import Cell
+from shardsim.planner.assign import is_forward
+from shardsim.planner.plan import Planned
+from shardsim.planner.request import Parallel
+from shardsim.planner.sharding import Sharding
+
+FORMAT = 1
+
+
+class Remark(NamedTuple):
+    place: str  # an op's name, or a job's key
+    text: str
+
+
+class Use(NamedTuple):
+    """One op of the forward pass. Its tensors are keys that differ between a block's iterations."""
+
+    name: str
+    node: Node
+    inputs: list[object]
+    outputs: list[object]
+    block: Repeat | None
+
+
+@dataclass
+class Target:
+    net: Cell  # names count from here
+    devices: int
+    keys: Mapping[str, Any]  # those of `parallel` that the job gives
+    train: Mapping[str, Any]
+    batch: int
+
+    name: ClassVar[str]
+
+    def narrowed(self, setup: Setup) -> Setup:
+        """So that the search finds only what the target can express."""
+        fixed = {"pp": 1, "zero_stage": 0, "recompute": "none", "micro_batch": self.batch}
+        keys = Parallel.of({**fixed, **self.keys})
+        return replace(setup, request=replace(setup.request, parallel=keys, admits=self.admits))
+
+    def objections_to(self, node: Node, sharding: Sharding) -> Iterator[str]:
+        """Why the op cannot be cut like this."""
+        yield from ()
+
+    def admits(self, node: Node, sharding: Sharding) -> bool:
+        """Whether a search may choose this."""
+        return next(self.objections_to(node, sharding), None) is None
+
+    def objections(self, planned: Planned) -> Iterator[Remark]:
+        """All that the target cannot express."""
+        if planned.options.mode == "data_parallel":
+            yield Remark("parallel.mode", "its ops have no cuts; semi_auto takes the same step")
+        shardings = planned.assignment.shardings
+        for use in uses(planned):
+            if text := next(self.objections_to(use.node, shardings[use.node]), None):
+                yield Remark(use.name, text)
+
+    def notes(self, planned: Planned) -> Iterator[Remark]:
+        """What the export leaves to the user, or to the target's own choice."""
+        if (count := planned.options.micro_batches) > 1:
+            yield Remark(
+                "parallel.micro_batch", f"accumulate gradients over {count} parts yourself"
+            )
+        if (recompute := planned.parallel.get("recompute", "none")) != "none":
+            yield Remark("parallel.recompute", f"apply {recompute} recomputation yourself")
+        if (precision := self.train["precision"]) != "fp32":
+            yield Remark("train.precision", f"cast to {precision} yourself")
+
+    def text(self, planned: Planned) -> str:
+        raise NotImplementedError
+
+    def refuse(self, objections: Iterable[Remark]) -> None:
+        if lines := grouped(objections):
+            raise PlanError(
+                "\n  ".join([f"{self.name} cannot express this plan:", *lines])
+                + "\nChange these. In auto mode, what the job leaves open is chosen to suit."
+            )
+
+    def python(self, planned: Planned, **data: Any) -> str:
+        """The target's template, with `data` as literals. Users' names appear nowhere else."""
+        data = {"FORMAT": FORMAT, "NOTES": grouped(self.notes(planned)), **data}
+        template = files(__package__).joinpath("templates", f"{self.name}.py.txt").read_text()
+        literals = "\n".join(f"{key} = {_literal(value)}" for key, value in data.items())
+        return template.replace("{{ data }}", literals)
+
+
+def uses(planned: Planned) -> Iterator[Use]:
+    for top in filter(is_forward, planned.graph.nodes):
+        if isinstance(top, Node):
+            yield Use(top.name, top, list(top.inputs), list(top.outputs), None)
+            continue
+        body = top.body
+        outer = dict(zip(body.inputs + body.outputs, top.inputs + top.outputs, strict=True))
+        for node in body.nodes:
+            inputs, outputs = (
+                list[object](outer.get(x, (top, x)) for x in side)
+                for side in (node.inputs, node.outputs)
+            )
+            yield Use(join(top.name, node.name), node, inputs, outputs, top)
+
+
+def grouped(remarks: Iterable[Remark]) -> list[str]:
+    """A line per cause. The iterations of a block count as one place, as in `layers.*.fc`."""
+    places: dict[str, dict[str, list[str]]] = {}
+    for place, text in remarks:
+        pattern = ".".join("*" if part.isdigit() else part for part in place.split("."))
+        places.setdefault(text, {}).setdefault(pattern, []).append(place)
+    return [
+        ", ".join(pattern if len(own) > 1 else own[0] for pattern, own in found.items())
+        + f": {text}."
+        for text, found in places.items()
+    ]
+
+
+def _literal(value: Any) -> str:
+    if value and isinstance(value, dict):
+        return "{\n" + "".join(f"    {k!a}: {v!a},\n" for k, v in value.items()) + "}"
+    if value and isinstance(value, list):
+        return "[\n" + "".join(f"    {item!a},\n" for item in value) + "]"
+    return ascii(value)
