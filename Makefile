@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: chaos demo test browser lint clean
+.PHONY: chaos demo test soak browser lint clean
 
 demo: $(VENV)/.has-mnist
 	$(BIN)/shardsim plan lenet
@@ -18,6 +18,9 @@ browser: $(VENV)/.has-dev
 # Kills actors at random moments and cuts a node off. It takes a few minutes.
 chaos: $(VENV)/.has-dev
 	$(BIN)/python -m tests.runtime.chaos
+
+soak: $(VENV)/.has-dev
+	$(BIN)/python -m tests.testing.soak
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check

@@ -26,7 +26,6 @@ import shardsim as ms
 from shardsim import Layout, nn, ops, testing
 
 rng = np.random.default_rng(0)"""
-_REFUSALS = ("needs rows from every micro-batch", "but the model has only")
 # Per form, the lines that make `step` of the function `net` and the list `weights`.
 _FORMS = {
     "backward": "step = testing.with_gradients(net)",
@@ -36,7 +35,11 @@ class Block(nn.Cell):
     construct = staticmethod(net)
 
 blocks = nn.CellList([Block(), Block()])
-step = testing.with_gradients(lambda *inputs: [block(*inputs) for block in blocks])""",
+blocks[0].pipeline_stage, blocks[1].pipeline_stage = 0, {last_stage}
+
+@testing.with_gradients
+def step(*inputs):
+    return [ops.stack(pair, -1) for pair in zip(*(block(*inputs) for block in blocks))]""",
     "training": """\
 def loss(*inputs):
     return sum(ops.sin(y).sum() for y in net(*inputs))
@@ -67,11 +70,11 @@ class Program:
     keywords: Mapping[str, Any]  # of `ms.verify`
 
     def check(self) -> None:
-        """Raises AssertionError if it differs from one device. It may be refused a pipeline."""
+        """Raises AssertionError if it differs from one device. Micro-batches may be refused."""
         try:
             exec(compile(str(self), "<program>", "exec"), {})
         except PlanError as error:
-            if not any(refusal in str(error) for refusal in _REFUSALS):
+            if "needs rows from every micro-batch" not in str(error):
                 raise
 
     def __str__(self) -> str:
@@ -85,7 +88,11 @@ class Program:
         lines = [_HEAD, *(f"{name} = {made}" for name, made in tensors.items())]
         lines += [f"weights = [{', '.join(weights)}]"] * (form == "training")
         lines += [f"\ndef net({inputs}):", *(f"    {one}" for one in self.statements)]
-        lines += [f"    return [{', '.join(results)}]\n", _FORMS[form]]
+        last_stage = self.keywords.get("parallel", {}).get("pp", 1) - 1
+        lines += [
+            f"    return [{', '.join(results)}]\n",
+            _FORMS[form].format(last_stage=last_stage),
+        ]
         arguments = ", ".join(filter(None, ["step", inputs, *keywords]))
         return "\n".join([*lines, f"testing.assert_verifies({arguments})\n"])
 

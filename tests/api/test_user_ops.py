@@ -43,6 +43,10 @@ def root():
         (relu(), np.round(X)),
         (relu(), np.random.default_rng(0).normal(size=(400, 500))),
         (root(), X),
+        (
+            variant(Cube, kernel=lambda _, x: np.sin(x), vjp=lambda _, g, y, x: g * ops.cos(x)),
+            X * 1e4,
+        ),
         (root(), np.abs(np.round(X))),
         (variant(Cube, kernel=lambda self, x: x.astype(np.float32) ** 3), X),
         (variant(Cube, expand=lambda self, x: ops.mul(x, x) * x), X),
@@ -69,6 +73,37 @@ def test_a_wrong_vjp_is_found(x, factor, devices):
 def test_a_vjp_that_misplaces_its_gradient_is_found_under_a_plain_sum():
     op = variant(Cube, vjp=lambda self, grad, *rest: Cube.vjp(self, ops.flip(grad, (0,)), *rest))
     assert not ms.verify(ms.grad(lambda x: ops.Primitive(op)(x).sum()), X, devices=2).ok
+
+
+def test_a_wrong_vjp_is_found_for_an_operand_of_little_influence():
+    def nudge(slope):
+        return variant(
+            Cube,
+            infer=lambda self, x, w: x,
+            factors=lambda self, x, w: ms.Rule("..., ... -> ..."),
+            kernel=lambda self, x, w: x + 1e-9 * w,
+            vjp=lambda self, grad, out, x, w: (grad, grad * slope),
+        )
+
+    assert found(nudge(1e-9), X, X) == []
+    assert found(nudge(2e-9), X, X) == [("vjp", "error")]
+
+
+def test_a_wrong_vjp_is_found_for_a_kernel_in_float32():
+    def vjp(self, *values):
+        return 1.2 * Cube.vjp(self, *values)
+
+    op = variant(Cube, kernel=lambda self, x: x.astype(np.float32) ** 3, vjp=vjp)
+    assert found(op) == [("vjp", "error")]
+
+
+def test_a_vjp_of_the_wrong_shape_is_an_error():
+    assert found(variant(Cube, vjp=lambda self, grad, *_: grad.sum((0,)))) == [("vjp", "error")]
+
+
+def test_an_op_that_refuses_float64_is_told_what_it_misses():
+    op = variant(Cube, kernel=lambda self, x: x.astype(np.float32, casting="no") ** 3)
+    assert found(op) == [("no-float64", "warning")]
 
 
 def test_a_missing_gradient_is_a_warning():

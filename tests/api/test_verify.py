@@ -9,7 +9,8 @@ from shardsim import nn, ops
 from shardsim.api.verify import verify_plan
 from shardsim.graph import random
 from shardsim.primitives.contraction import MatMul
-from shardsim.runtime import actions
+from shardsim.program.ir import Transfer
+from shardsim.runtime import executor
 from tests.api.faulty import Centre, Floor, LocalMean, LosesOne
 
 FLOATS = [ms.float64, ms.float32, ms.float16, ms.bfloat16]
@@ -175,13 +176,15 @@ def test_a_factor_on_a_tiny_gradient_is_found(wrap, monkeypatch):
 
 
 def test_replicas_must_agree(monkeypatch):
-    right = actions._all_reduce
+    right = executor.prepare
 
-    def all_reduce(*arguments):
-        action = right(*arguments)
+    def prepare(instruction, *rest):  # rank 3 keeps its own part of a sum
+        action = right(instruction, *rest)
+        if not isinstance(instruction, Transfer):
+            return action
         return lambda shards: [{**action(shards)[0], 3: shards[3]}]
 
-    monkeypatch.setattr(actions, "_all_reduce", all_reduce)
+    monkeypatch.setattr(executor, "prepare", prepare)
     (error,) = errors(ms.verify(ops.ReduceSum().shard(((4,),)), normal(8), devices=4))
     assert error.ranks == (3,) and "after the AllReduce" in error.message
 

@@ -5,6 +5,7 @@ of its result must agree. So rounding never builds up, a near tie is decided on 
 and the first op that differs is the one at fault. If no op differs, neither does the step.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +37,8 @@ def compare(planned: Planned, given: Sequence[Array], backend: str) -> Verdict:
             return _Judge(planned, unfolded, record(planned, given, unfolded, backend)).run(given)
     except RunError as error:
         on_one_device(planned, given)  # raises if the fault lies in the inputs or the model
-        source, name, *_ = (*str(error).split(", "), "")
+        place = re.search(r"(\S+), (\S+), on rank", str(error))
+        source, name = place.groups() if place else ("", "")
         message = f"It runs on one device, but not in shards. {error}"
         return Verdict(Finding("mismatch", "error", message, name, source), 0, {})
 

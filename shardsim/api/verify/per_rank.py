@@ -12,6 +12,7 @@ from shardsim.api.verify.compare import on_one_device
 from shardsim.api.verify.record import Unfolded, record
 from shardsim.api.verify.report import Finding
 from shardsim.api.verify.rounding import finite
+from shardsim.api.verify.widen import wide_array, wide_plan
 from shardsim.dtypes import Array
 from shardsim.planner.plan import Planned
 
@@ -19,20 +20,17 @@ from shardsim.planner.plan import Planned
 def compare_step(
     planned: Planned, given: Sequence[Array], single: Planned, whole: Sequence[Array], backend: str
 ) -> tuple[int, list[Finding]]:
-    """Both plans are in float64; `single` is for one device and the whole batch."""
+    """`single` is for one device and the whole batch. Both run in float64."""
+    planned, single = wide_plan(planned), wide_plan(single)
+    given, whole = list(map(wide_array, given)), list(map(wide_array, whole))
     graph, options = planned.graph, planned.options
     results = record(planned, given, Unfolded(graph), backend).results
     expected = on_one_device(single, whole)
     count, pairs = len(graph.outputs), []
     for i, (ours, theirs) in enumerate(zip(results[:count], expected, strict=False)):
         if ours.ndim and theirs.shape == (len(ours) * options.devices, *ours.shape[1:]):
-            pairs.append(
-                (
-                    f"output {i}",
-                    ours * 1.0,
-                    np.split(theirs, options.devices)[options.reporter] * 1.0,
-                )
-            )
+            rows = np.split(theirs, options.devices)[options.reporter]
+            pairs.append((f"output {i}", ours * 1.0, rows * 1.0))
     before = dict(zip(graph.inputs, given, strict=True))
     after = dict(zip(single.graph.writes, expected[len(single.graph.outputs) :], strict=True))
     for state, ours in zip(graph.writes, results[count:], strict=True):

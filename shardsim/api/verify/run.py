@@ -17,7 +17,7 @@ from shardsim.api.verify.user_ops import check_claims
 from shardsim.api.verify.waste import waste, written_nodes
 from shardsim.api.verify.widen import wide_array, wide_plan
 from shardsim.dtypes import Array, float64, is_float
-from shardsim.errors import ArgumentError, PlanError, TraceError
+from shardsim.errors import ArgumentError, PlanError, ShardsimError, TraceError
 from shardsim.files.units import size
 from shardsim.graph import random, trace
 from shardsim.graph.ir import Graph, Spec
@@ -79,6 +79,7 @@ class _Check:
         self, setup: Setup, planned: Planned, arguments: list[Array], backend: str
     ) -> None:
         self.setup, self.planned, self.arguments, self.backend = setup, planned, arguments, backend
+        # Asked once: a graph that is traced again has the same feeds.
         self.fed = [produce() for produce in planned.graph.feeds.values()]
         self.compared = 0
 
@@ -103,49 +104,58 @@ class _Check:
         yield from found
 
     def _judged(self, planned: Planned) -> Iterator[Finding]:
-        given = self._given(planned.graph, self.fed)
+        given = self._given(planned.graph)
         verdict = compare(planned, given, self.backend)
         self.compared = max(self.compared, verdict.compared)
         nodes = planned.graph.distinct_nodes()
         is_narrow = any(
             is_float(x.dtype) and x.dtype != float64 for n in nodes for x in n.inputs + n.outputs
         )
-        if is_narrow and not verdict.mismatch:
-            verdict = compare(wide_plan(planned), list(map(wide_array, given)), self.backend)
+        try:
+            if is_narrow and not verdict.mismatch:
+                verdict = compare(wide_plan(planned), list(map(wide_array, given)), self.backend)
+            distinct = {(n.op, *(x.spec for x in n.inputs)): n for n in reversed(verdict.operands)}
+            for node in reversed(distinct.values()):
+                yield from check_claims(node, verdict.operands[node])
+        except Exception as error:
+            if not verdict.operands:  # our own ops all take float64
+                raise
+            message = f"Only gross faults were looked for, as an op fails in float64: {error}"
+            yield Finding("no-float64", "warning", message)
         if verdict.mismatch:
             yield verdict.mismatch
-        tried = set()
-        for node, operands in verdict.operands.items():
-            if (key := (node.op, *(x.spec for x in node.inputs))) not in tried:
-                tried.add(key)
-                yield from check_claims(node, list(map(wide_array, operands)))
 
     def _per_rank(self) -> Iterator[Finding]:
         request = replace(
             self.setup.request, devices=1, parallel=Parallel(), reporter=0, split_inputs=False
         )
-        single = plan_for(replace(self.setup, request=request))._planned
-        if self.planned.options.split_inputs and len(self.fed) == len(single.graph.feeds):
-            ours, theirs = (
-                list(map(wide_array, self._given(own.graph, self.fed)))
-                for own in (self.planned, single)
-            )
-            self.compared, findings = compare_step(
-                wide_plan(self.planned), ours, wide_plan(single), theirs, self.backend
-            )
-            yield from findings
+        try:
+            single = plan_for(replace(self.setup, request=request))._planned
+        except ShardsimError:  # the net is written for one rank's shapes
+            return
+        ours, theirs = ([x.spec for x in own.graph.feeds] for own in (self.planned, single))
+        if ours != theirs:
+            return
         if any(node.op.is_users for node in single.graph.distinct_nodes()):
             yield from self._judged(single)
+        self.compared = 0
+        if self.planned.options.split_inputs:
+            self.compared, findings = compare_step(
+                self.planned,
+                self._given(self.planned.graph),
+                single,
+                self._given(single.graph),
+                self.backend,
+            )
+            yield from findings
 
-    def _given(self, graph: Graph, fed: list[Array]) -> list[Array]:
+    def _given(self, graph: Graph) -> list[Array]:
         """An array for each of the graph's inputs. A lazy parameter stays lazy."""
         state = [
             s.content(Region.all_of(s.spec.shape)) if callable(s.content) else s.read()
             for s in graph.reads
         ]
-        # A graph that was traced again has the same feeds, and may have further random keys.
-        fed = fed + [produce() for produce in list(graph.feeds.values())[len(fed) :]]
-        return [*self.arguments, *state, *fed, *map(trace.data_of, graph.constants)]
+        return [*self.arguments, *state, *self.fed, *map(trace.data_of, graph.constants)]
 
 
 def _too_large(planned: Planned) -> str | None:
@@ -157,8 +167,8 @@ def _too_large(planned: Planned) -> str | None:
     for section, _, one in program.walk():
         runs = program.runs[section]
         kernels += runs * program.stage_devices
+        distinct = runs * max((ax.ways(ax.in_space(y.layout.axes)) for y in one.outputs), default=0)
         for y in one.outputs:
-            distinct = runs * ax.ways(ax.in_space(y.layout.axes))
             elements += y.layout.shard_size * distinct
         if isinstance(one, Compute):
             reads, writes = ([b.shard for b in side] for side in (one.inputs, one.outputs))

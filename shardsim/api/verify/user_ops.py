@@ -10,16 +10,19 @@ from shardsim.api.verify.report import Finding
 from shardsim.api.verify.rounding import expanded, finite, fits_float32, wide_evaluate
 from shardsim.api.verify.widen import wide_array
 from shardsim.dtypes import Array, epsilon, float32, float64, is_float
+from shardsim.errors import TraceError
 from shardsim.graph import trace
 from shardsim.graph.autodiff import gradients
 from shardsim.graph.ir import Node
 
 
 def check_claims(node: Node, operands: Sequence[Array]) -> list[Finding]:
-    """`node` is of a graph in float64."""
     with np.errstate(all="ignore"):
-        probe = _Probe(node, operands)
-        return [*probe.expansion(), *probe.linearity(), *probe.vjp()]
+        probe = _Probe(node, list(map(wide_array, operands)))
+        try:
+            return [*probe.expansion(), *probe.linearity(), *probe.vjp()]
+        except TraceError as error:
+            return [Finding("vjp", "error", str(error), node.name, node.source)]
 
 
 class _Probe:
@@ -29,7 +32,8 @@ class _Probe:
         self.sizes = {i: _sizes(operands[i]) for i in self.floats}
         # Real operands often sit on a kink, as zeros and ties do. A point beside them does not.
         beside = self._moved(operands, self.floats, lambda x: 1e-3 * self.rng.random(x.shape))
-        self.point = beside if self._non_finite(beside) <= self._non_finite(operands) else operands
+        is_inside = _non_finite(self._at(beside)) <= _non_finite(self._at(operands))
+        self.point = beside if is_inside else operands
         self.results = self._at(self.point)
         is_single = any(is_float(y.dtype) and fits_float32(y) for y in self.results)
         self.epsilon = epsilon(float32 if is_single else float64)
@@ -58,49 +62,49 @@ class _Probe:
 
     def vjp(self) -> Iterator[Finding]:
         """Along a random direction of each operand, the VJP must give the kernel's slope."""
-        outputs = [i for i, y in enumerate(self.results) if is_float(y.dtype)]
-        if not (self.op.has_vjp and outputs):
-            return
         cotangents = {
             i: self.rng.standard_normal(y.shape) * np.isfinite(y)
             for i, y in enumerate(self.results)
-            if i in outputs
+            if is_float(y.dtype)
         }
-        step = self.epsilon ** (1 / 3)
+        if not (self.op.has_vjp and cotangents):
+            return
         for i, gradient in zip(self.floats, self._gradients(cotangents), strict=True):
-            direction = self.rng.standard_normal(self.point[i].shape)
-            ahead, behind = (
-                self._at(self._moved(self.point, [i], lambda _, by=by: by))  # type: ignore[misc]
-                for by in (step * direction, -step * direction)
-            )
-            slope = doubt = 0.0
-            for j, dy in cotangents.items():
-                y, rise = self.results[j], finite(ahead[j] - behind[j]) / (2 * step)
-                # The second difference bounds what kinks and curvature add to the first.
-                bend = np.abs(finite(ahead[j] + behind[j] - 2 * y)) / step
-                noise = 16 * self.epsilon * np.abs(finite(y)) / step * (rise != 0)
-                slope += float((dy * rise).sum())
-                doubt += float(np.linalg.norm(dy * (4 * bend + noise + step * np.abs(rise)))) * 4
-                doubt += float(np.abs(dy * bend).max(initial=0))
-            if self._non_finite_in(ahead + behind) > 2 * self._non_finite_in(self.results):
-                continue  # the step left the op's domain
+            direction = np.asarray(self.rng.standard_normal(self.point[i].shape))
+            # Short steps suit an op with kinks, and long ones an operand of little influence.
+            steps = (self.epsilon ** (1 / root) for root in (2, 3, 6))
+            doubt, slope = min(self._slope(i, direction, step, cotangents) for step in steps)
             if gradient is None:
                 if abs(slope) > doubt:
                     message = f"vjp gives operand {i} no gradient, though the result depends on it."
                     yield replace(self._finding("vjp", message), severity="warning")
                 continue
             terms = gradient * self.sizes[i] * direction
-            claimed = float((finite(terms) if self._non_finite_in(self.results) else terms).sum())
-            # What cancels in the kernel leaves noise in the VJP, however flat the result is.
-            flat = sum(
-                float(np.linalg.norm(finite(dy * self.results[j]))) for j, dy in cotangents.items()
-            )
-            if not abs(claimed - slope) <= doubt + 64 * self.epsilon * flat:
+            claimed = float((finite(terms) if _non_finite(self.results) else terms).sum())
+            if doubt < np.inf and not abs(claimed - slope) <= doubt:
                 yield self._finding(
                     "vjp",
                     f"vjp gives a wrong gradient for operand {i}: along a random direction it "
                     f"implies a slope of {claimed:.6g}, and finite differences give {slope:.6g}.",
                 )
+
+    def _slope(
+        self, operand: int, direction: Array, step: float, cotangents: dict[int, Array]
+    ) -> tuple[float, float]:
+        """How far a central difference may be off, and that difference."""
+        ahead = self._at(self._moved(self.point, [operand], lambda _: step * direction))
+        behind = self._at(self._moved(self.point, [operand], lambda _: -step * direction))
+        if _non_finite(ahead + behind) > 2 * _non_finite(self.results):
+            return np.inf, 0  # the step left the op's domain
+        doubt = slope = 0.0
+        for i, dy in cotangents.items():
+            y, rise = self.results[i], finite(ahead[i] - behind[i]) / (2 * step)
+            # The second difference bounds what kinks and curvature add to the first.
+            bend = np.abs(finite(ahead[i] + behind[i] - 2 * y)) / step
+            rounding = 16 * self.epsilon * np.abs(finite(y)) / step
+            doubt += 4 * float(np.linalg.norm(dy * (4 * bend + rounding + step * np.abs(rise))))
+            slope += float((dy * rise).sum())
+        return doubt, slope
 
     def _gradients(self, cotangents: dict[int, Array]) -> list[Array | None]:
         tape = trace.Trace(eager=True, source=self.node.source)
@@ -125,13 +129,6 @@ class _Probe:
     def _at(self, point: Sequence[Array]) -> list[Array]:
         return wide_evaluate(self.node, point)
 
-    def _non_finite(self, point: Sequence[Array]) -> int:
-        return self._non_finite_in(self._at(point))
-
-    @staticmethod
-    def _non_finite_in(arrays: Sequence[Array]) -> int:
-        return sum(int((~np.isfinite(y)).sum()) for y in arrays)
-
     def _difference(
         self, results: Sequence[Array], expected: Sequence[Array], scale: float = 0
     ) -> str | None:
@@ -147,6 +144,10 @@ class _Probe:
         return Finding(
             kind, "error", f"{self.op.name}: {message}", self.node.name, self.node.source
         )
+
+
+def _non_finite(arrays: Sequence[Array]) -> int:
+    return sum(int((~np.isfinite(y)).sum()) for y in arrays)
 
 
 def _sizes(x: Array) -> Array:

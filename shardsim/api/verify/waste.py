@@ -10,10 +10,10 @@ from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout
 from shardsim.planner.dimensions import Dimensions
 from shardsim.planner.plan import Planned
-from shardsim.planner.sharding import cut_wholes, layouts, workable
+from shardsim.planner.sharding import cut_wholes, layouts
 from shardsim.program.ir import Buffer, Compute, Transfer
 
-UNBALANCED = 1.05  # the largest shard over the mean
+UNBALANCED = 0.05  # how far the largest shard may be above the mean
 
 
 def written_nodes(planned: Planned) -> dict[Node, str]:
@@ -39,35 +39,39 @@ def waste(planned: Planned) -> Iterator[Finding]:
 
 
 def _of_ops(planned: Planned) -> Iterator[Finding]:
-    nodes, assignment = written_nodes(planned), planned.assignment
+    nodes, origins = written_nodes(planned), planned.assignment.origins
     on_batch = Dimensions(planned.graph, 1).batch
-    copies = {node: _copies(planned, node) for node in nodes}
-    # Tensor parallelism repeats the cheap ops between its products, and rightly so.
-    is_tensor_parallel = any(node.op.is_contraction and copies[node] == 1 for node in nodes)
+    is_shared = any(node.op.is_contraction and _copies(planned, node) == 1 for node in nodes)
     for node, name in nodes.items():
-        sharding = assignment.shardings[node]
-        found = []
-        if not node.op.has_expand and (wholes := cut_wholes(node, sharding)):
-            what = node.factors.describe(wholes[0])
-            text = f"{node.op.name} is resharded around: it needs its {what} whole, so that cut "
-            found.append(("resharded-around", text + "saves nothing. Cut another dimension."))
-        is_chosen = assignment.origins[node] in ("user", "file")
-        is_defaulted = assignment.origins[node] == "default" and not node.op.follows
-        if is_chosen or (is_defaulted and node in on_batch):
-            found += _uneven(planned, node)
-            is_wasteful = node.op.is_contraction or (
-                is_chosen
-                and not node.op.is_free
-                and (not is_tensor_parallel or _gathers(planned, node))
-            )
-            if copies[node] > 1 and is_wasteful:
-                used = sharding.devices // copies[node]
-                text = (
-                    f"The work is repeated {copies[node]} times: the cuts make {used} part(s) for "
-                    f"{sharding.devices} devices. Cut it further to share it."
-                )
-                found.append(("repeated-work", text))
-        yield from (Finding(kind, "warning", text, name, node.source) for kind, text in found)
+        found = dict(_resharded(planned, node))
+        is_chosen = origins[node] in ("user", "file")
+        if is_chosen or (origins[node] == "default" and node in on_batch and not node.op.follows):
+            found.update(_uneven(planned, node))
+            # Tensor parallelism shares its products, and rightly repeats the cheap ops between.
+            is_exempt = node.op.is_free or (is_shared and not _gathers(planned, node))
+            if node.op.is_contraction or (is_chosen and not is_exempt):
+                found.update(_repeated(planned, node))
+        for kind, message in found.items():
+            yield Finding(kind, "warning", message, name, node.source)
+
+
+def _resharded(planned: Planned, node: Node) -> Iterator[tuple[str, str]]:
+    if not node.op.has_expand and (wholes := cut_wholes(node, planned.assignment.shardings[node])):
+        message = (
+            f"{node.op.name} is resharded around: it needs its {node.factors.describe(wholes[0])} "
+            "whole, so that cut saves nothing. Cut another dimension."
+        )
+        yield "resharded-around", message
+
+
+def _repeated(planned: Planned, node: Node) -> Iterator[tuple[str, str]]:
+    if (copies := _copies(planned, node)) > 1:
+        devices = planned.assignment.shardings[node].devices
+        message = (
+            f"The work is repeated {copies} times: the cuts make {devices // copies} part(s) for "
+            f"{devices} devices. Cut it further to share it."
+        )
+        yield "repeated-work", message
 
 
 def _copies(planned: Planned, node: Node) -> int:
@@ -85,39 +89,26 @@ def _gathers(planned: Planned, node: Node) -> bool:
     return bool(home and read and prod(home.tiles) > prod(read.tiles))
 
 
-def _uneven(planned: Planned, node: Node) -> list[tuple[str, str]]:
-    sharding, devices = (
-        workable(node, planned.assignment.shardings[node]),
-        planned.options.stage_devices,
-    )
-    reads, writes = layouts(node, sharding)
-    busy, worst, example = sharding.devices, 1.0, None
-    for layout in reads + writes:
-        filled = _filled(layout)
-        busy = min(busy, sharding.devices * filled // prod(layout.tiles))
-        plain = layout.unwindowed
-        ratio = (
-            plain.shard_size
-            * filled
-            * ax.ways(ax.in_time(plain.cut_axes))
-            / max(prod(plain.shape), 1)
-        )
-        if ratio > worst:
-            worst, example = ratio, plain
+def _uneven(planned: Planned, node: Node) -> Iterator[tuple[str, str]]:
+    sharding, devices = planned.assignment.shardings[node], planned.options.stage_devices
+    tensors = [layout.unwindowed for side in layouts(node, sharding) for layout in side]
+    busy = min(sharding.devices * _filled(layout) // prod(layout.tiles) for layout in tensors)
+    worst = max(tensors, key=_imbalance)
     if busy < devices:
-        cause = (
-            "the cuts' product does not divide the device count"
-            if busy == sharding.devices
-            else "a dimension has fewer elements than cuts, which leaves shards empty"
+        cause = "the cuts' product does not divide the device count"
+        if busy < sharding.devices:
+            cause = "a dimension has fewer elements than cuts, which leaves shards empty"
+        yield "idle-devices", f"{devices - busy} of {devices} devices are idle: {cause}."
+    elif _imbalance(worst) > UNBALANCED:
+        message = (
+            f"The shards are unbalanced: with {worst.shape} cut {worst.tiles}, the largest, "
+            f"{worst.shard_shape}, is {_imbalance(worst):.0%} above the mean. The others wait."
         )
-        return [("idle-devices", f"{devices - busy} of {devices} devices are idle: {cause}.")]
-    if example and worst > UNBALANCED:
-        text = (
-            f"The shards are unbalanced: with {example.shape} cut {example.tiles}, the largest, "
-            f"{example.shard_shape}, is {worst - 1:.0%} above the mean, and the others wait for it."
-        )
-        return [("unbalanced", text)]
-    return []
+        yield "unbalanced", message
+
+
+def _imbalance(layout: Layout) -> float:
+    return layout.shard_size * ax.ways(layout.cut_axes) / max(prod(layout.shape), 1) - 1
 
 
 def _filled(layout: Layout) -> int:
@@ -130,43 +121,34 @@ def _filled(layout: Layout) -> int:
 
 def _regathered(planned: Planned) -> Iterator[Finding]:
     """A gather whose result, perhaps through ops that leave it as it is, is then sliced."""
-    graph = planned.graph
-    written = {id(y) for node in written_nodes(planned) for y in node.outputs}
-    written.update(id(x) for x in graph.arguments)
-    written.update(id(x) for node in graph.distinct_nodes() for x in node.inputs)
+    # Not what an expansion gathers for itself, such as a scan's totals.
+    named = {id(x) for node in written_nodes(planned) for x in node.inputs + node.outputs}
     gathered: dict[Buffer, tuple[str, Transfer]] = {}
-    reduced, seen = set[Buffer](), set[object]()
+    reduced = set[Buffer]()  # scattering a sum and gathering it is an AllReduce
     for _, name, one in planned.program.walk():
-        if one in seen or one.label.phase != "forward":
+        if one.label.phase != "forward":
             continue
-        seen.add(one)
         earlier = next((gathered[x] for x in one.inputs if x in gathered), None)
         if isinstance(one, Compute) and earlier:
-            source = earlier[1].inputs[0].layout
-            gathered.update(
-                (y, earlier)
-                for y in one.outputs
-                if ax.ways(y.layout.axes) < ax.ways(source.axes)
-                and y.layout.shard_size > source.shard_size
-            )
+            before = earlier[1].move.source
+            still = (y for y in one.outputs if ax.ways(y.layout.axes) < ax.ways(before.axes))
+            gathered.update((y, earlier) for y in still if y.layout.shard_size > before.shard_size)
         elif isinstance(one, Transfer):
             (x,), (y,), move = one.inputs, one.outputs, one.move
             change = prod(move.target.tiles) - prod(move.source.tiles)
             if move.source.pending:
                 reduced.add(y)
-            elif change < 0 and x.role != "weight" and x.value in written and x not in reduced:
+            elif change < 0 and x.role != "weight" and x.value in named and x not in reduced:
                 gathered[y] = name, one
             elif change > 0 and move.kind == "Slice" and earlier:
-                first, gather = earlier
-                how = (
-                    "whole"
-                    if prod(gather.move.target.tiles) == 1
-                    else f"to {gather.move.target.tiles}"
-                )
-                before = gather.move.source
-                message = (
-                    f"A tensor of shape {before.shape}, cut {before.tiles}, is gathered {how} for "
-                    f"this op and cut again, {move.target.tiles}, for {name}. "
-                    "Give the ops in between a strategy that keeps it cut."
-                )
-                yield Finding("gathered-and-cut", "warning", message, first, gather.label.source)
+                yield _cut_again(*earlier, move.target)
+
+
+def _cut_again(name: str, gather: Transfer, after: Layout) -> Finding:
+    before, tiles = gather.move.source, gather.move.target.tiles
+    message = (
+        f"A tensor of shape {before.shape}, cut {before.tiles}, is gathered "
+        f"{'whole' if prod(tiles) == 1 else f'to {tiles}'} for this op, and then cut again, "
+        f"{after.tiles}. Give the ops in between a strategy that keeps it cut."
+    )
+    return Finding("gathered-and-cut", "warning", message, name, gather.label.source)
