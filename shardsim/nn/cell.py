@@ -1,6 +1,6 @@
 """The base of every model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from types import MappingProxyType
@@ -11,7 +11,7 @@ import numpy as np
 from shardsim.api import implicit
 from shardsim.api.layouts import SliceLayout, argument_names, slice_layouts
 from shardsim.api.plan import Plan
-from shardsim.common.parameter import DEFAULT_NAME, Parameter, ParameterTuple
+from shardsim.common.parameter import DEFAULT_NAME, Parameter
 from shardsim.common.settings import one_of
 from shardsim.common.tensor import Tensor
 from shardsim.common.tree import map_tensors
@@ -94,22 +94,6 @@ class Cell:
         finally:
             vars(self).update(own)
 
-    def _fingerprint(self) -> list[Any]:
-        """Changes with what a kept plan depends on: flags, members and strategies."""
-
-        def mark(held: Any) -> Any:
-            if isinstance(held, bool | int | float | str | np.dtype | None):
-                return held
-            if isinstance(held, list | tuple):
-                return list(map(mark, held))
-            parts = (getattr(held, name, None) for name in ("_strategy", "requires_grad"))
-            content = vars(held).get("_value") if isinstance(held, Tensor) else None
-            # With the member itself its id stays its own. Equal ids never reach its `==`.
-            return id(held), held, content, *parts
-
-        cells = (vars(cell).items() for _, cell in self.cells_and_names())
-        return [(k, mark(v)) for own in cells for k, v in own if k != "_plans"]
-
     def compile(self, *inputs: Any, **keywords: Any) -> Plan:
         """Plan under the parallel context, for whole inputs. Nothing runs."""
         return implicit.compiled(self, inputs, keywords)
@@ -153,12 +137,15 @@ class Cell:
         return current.paths[id(self)][0]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        held = vars(self).get(name)
-        if isinstance(held, Parameter) and type(value) is Tensor:
+        held, is_data = vars(self).get(name), isinstance(value, Tensor | int | float)
+        if isinstance(held, Parameter) and is_data and not isinstance(value, Parameter):
             held.set_data(value)
             return
         if isinstance(value, Parameter) and value.name == DEFAULT_NAME:
             value.name = name
+        elif _holds_parameters(value):
+            for i, member in enumerate(value):
+                member.name = f"{name}.{i}" if member.name == DEFAULT_NAME else member.name
         elif isinstance(value, Cell) and self._auto_prefix:
             value.update_parameters_name(f"{name}.")
         super().__setattr__(name, value)
@@ -191,14 +178,14 @@ class Cell:
     def parameters_and_names(
         self, name_prefix: str = "", expand: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, under its attribute's path, or for a tuple's member its own name."""
+        """Each parameter once, under its attribute's path, or in a list or tuple its own name."""
         cells = list(self.cells_and_names(name_prefix)) if expand else [(name_prefix, self)]
         found: dict[int, tuple[str, Parameter]] = {}
         for path, cell in cells:
             for name, parameter in cell._members(Parameter):
                 found.setdefault(id(parameter), (join(path, name), parameter))
         for _, cell in cells:
-            for _, members in cell._members(ParameterTuple):
+            for members in filter(_holds_parameters, vars(cell).values()):
                 for parameter in members:
                     found.setdefault(id(parameter), (parameter.name, parameter))
         return iter(found.values())
@@ -233,6 +220,16 @@ class Cell:
 
     def set_comm_fusion(self, fusion_type: int, recurse: bool = True) -> Self:
         """Has no effect: the plan decides which collectives go together."""
+        return self
+
+    def set_inputs(self, *inputs: Any) -> None:
+        """Has no effect: a cell is planned for each shape that it is called with."""
+
+    def apply(self, fn: Callable[["Cell"], Any]) -> Self:
+        """Call `fn` on every cell, the children first."""
+        for cell in self.cells():
+            cell.apply(fn)
+        fn(self)
         return self
 
     def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
@@ -286,3 +283,7 @@ class Cell:
             f"({name}): {cell!r}".replace("\n", "\n  ") for name, cell in self._members(Cell)
         ]
         return f"{type(self).__name__}<" + "".join(f"\n  {child}" for child in children) + ">"
+
+
+def _holds_parameters(held: Any) -> bool:
+    return isinstance(held, list | tuple) and all(isinstance(x, Parameter) for x in held)
