@@ -22,6 +22,13 @@ chaos: $(VENV)/.has-dev
 soak: $(VENV)/.has-dev
 	$(BIN)/python -m tests.testing.soak
 
+# MindSpore 1.3's own parallel tests. SUITE holds its tests/; UNCOUNTED may list tests to leave out.
+suite: $(VENV)/.has-dev
+	$(BIN)/python -m tests.compat.suite "$(SUITE)" $(UNCOUNTED)
+
+docs: $(VENV)/.has-dev
+	$(BIN)/python -m tests.compat.support_page
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

@@ -28,16 +28,18 @@ class SliceLayout(NamedTuple):
 def readers(graph: Graph) -> Iterator[tuple[Value, Node, int]]:
     """Each use of a value: by which node, and as which operand. Repeats are looked into."""
     for node in graph.nodes:
-        inner = node.body.nodes if isinstance(node, Repeat) else [node]
-        is_repeat = isinstance(node, Repeat)
-        outer = dict(zip(node.body.inputs, node.inputs, strict=True)) if is_repeat else {}  # type: ignore[union-attr]
+        if isinstance(node, Repeat):
+            inner, outer = node.body.nodes, dict(zip(node.body.inputs, node.inputs, strict=True))
+        else:
+            inner, outer = [node], {}
         for reader in inner:
             yield from ((outer.get(x, x), reader, i) for i, x in enumerate(reader.inputs))
 
 
 def slice_layouts(planned: Planned, names: Sequence[str] = ()) -> dict[str, SliceLayout]:
     """Of every parameter, and of the arguments, which have these names."""
-    graph, first = planned.graph, {}
+    graph = planned.graph
+    first: dict[Value, Node] = {}
     for value, node, _ in reversed(list(readers(graph))):
         passes_on = node.op.follows and not node.strategy and node.outputs[0] in first
         first[value] = first[node.outputs[0]] if passes_on else node

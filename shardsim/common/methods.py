@@ -151,6 +151,7 @@ class Methods:
     T, t = property(permute), permute
     mT = property(on_tensors(lambda x: shapes.swapaxes(x, -1, -2)))
     movedim, broadcast_to = on_tensors(shapes.movedim), on_tensors(shapes.broadcast_to)
+    view_as = reshape_as = on_tensors(lambda x, other: shapes.reshape(x, other.shape))
     expand_as = on_tensors(lambda x, other: shapes.broadcast_to(x, other.shape))
     tile, repeat_interleave = on_tensors(shapes.tile), on_tensors(shapes.repeat_interleave)
     new_zeros = on_tensors(

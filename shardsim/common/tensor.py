@@ -80,6 +80,9 @@ class Tensor(Methods):
     def nbytes(self) -> int:
         return self._spec.nbytes
 
+    def init_data(self) -> "Tensor":
+        return self
+
     def dim(self) -> int:
         return self.ndim
 

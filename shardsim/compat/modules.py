@@ -24,7 +24,7 @@ _TRAIN = "amp callback dataset_helper loss_scale_manager metrics model serializa
 
 # Per package: its sources, of which a later one wins, and its modules, which all have its names.
 _PACKAGES = {
-    "": ("shardsim .dtype .toplevel .training", ""),
+    "": ("shardsim.train shardsim .dtype .toplevel .training", ""),
     "_c_expression": ("shardsim.common.tensor", ""),
     "_checkparam": (".checkparam", ""),
     "amp": ("shardsim.train.amp", ""),
@@ -47,6 +47,7 @@ _PACKAGES = {
     "ops": ("shardsim.ops .custom .primitives", _OPS),
     "parallel": (".settings .slices .auto_parallel", _PARALLEL),
     "parallel.nn": (".cells", ""),
+    "runtime": (".runtime", ""),
     "train": ("shardsim.nn.metrics shardsim shardsim.train .training", _TRAIN),
 }
 MODULES = {
@@ -58,7 +59,7 @@ MODULES = {
 
 def names_of(module: str) -> dict[str, Any]:
     """All but shardsim's own packages, for which the alias has modules."""
-    names = {}
+    names: dict[str, Any] = {}
     for source in MODULES[module]:
         own = import_module(source, "shardsim.compat.names")
         names |= {name: getattr(own, name) for name in own.__all__}

@@ -133,6 +133,7 @@ class Scope(NamedTuple):
     stage: int | None = None
     micro_batch: int | None = None  # set where the model itself loops over micro-batches
     is_hidden: bool = False  # shardsim added the op, so a plan's list of ops leaves it out
+    follows: bool = False  # inside a sharded cell, ops take their cuts from their neighbours
     recompute: object = None  # the same object for nodes that the backward pass repeats together
 
 

@@ -10,8 +10,28 @@ from shardsim.common.tensor import Tensor
 from shardsim.nn.cell import Cell
 
 __all__ = [
-    "ELU", "GELU", "FastGelu", "HSigmoid", "HSwish", "LeakyReLU", "LogSigmoid", "LogSoftmax",
-    "PReLU", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softplus", "Softsign", "Tanh",
+    "CELU",
+    "ELU",
+    "GELU",
+    "FastGelu",
+    "HShrink",
+    "HSigmoid",
+    "HSwish",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
+    "PReLU",
+    "ReLU",
+    "ReLU6",
+    "SeLU",
+    "SiLU",
+    "Sigmoid",
+    "SoftShrink",
+    "Softmax",
+    "Softplus",
+    "Softsign",
+    "Tanh",
     "get_activation",
 ]  # fmt: skip
 
@@ -36,6 +56,26 @@ class ReLU(_OnePrimitive):
 
 class ReLU6(_OnePrimitive):
     attribute, kind = "relu6", ops.ReLU6
+
+
+class CELU(_OnePrimitive):
+    attribute, kind = "celu", ops.CeLU
+
+
+class SeLU(_OnePrimitive):
+    attribute, kind = "selu", ops.SeLU
+
+
+class Mish(_OnePrimitive):
+    attribute, kind = "mish", ops.Mish
+
+
+class HShrink(_OnePrimitive):
+    attribute, kind = "hshrink", ops.HShrink
+
+
+class SoftShrink(_OnePrimitive):
+    attribute, kind = "softshrink", ops.SoftShrink
 
 
 class LeakyReLU(_OnePrimitive):

@@ -5,6 +5,7 @@ from shardsim.ops import (
     array_ops,
     communication,
     composite,
+    formulas,
     functions,
     index_ops,
     math_ops,
@@ -18,6 +19,7 @@ from shardsim.ops import (
 from shardsim.ops.array_ops import *
 from shardsim.ops.communication import *
 from shardsim.ops.composite import *
+from shardsim.ops.formulas import *
 from shardsim.ops.functions import *
 from shardsim.ops.grad import GradOperation, grad, value_and_grad
 from shardsim.ops.index_ops import *
@@ -34,6 +36,7 @@ __all__ = ["GradOperation", "Primitive", "grad", "value_and_grad"]
 __all__ += array_ops.__all__
 __all__ += communication.__all__
 __all__ += composite.__all__
+__all__ += formulas.__all__
 __all__ += functions.__all__
 __all__ += index_ops.__all__
 __all__ += math_ops.__all__

@@ -1,6 +1,8 @@
 """Strategies for tensors, cells and functions, where a primitive's `shard` is for one op."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from shardsim.api.implicit import jit
@@ -35,7 +37,8 @@ def pinned(x: Any, pin: Strategy | None) -> Any:
 def call_pinned(
     function: Callable[..., Any], inputs: Sequence[Any], before: Pins | None, after: Pins | None
 ) -> Any:
-    result = function(*_all_pinned(inputs, before, "in_strategy"))
+    with trace.scope(follows=True) if before or after else nullcontext():
+        result = function(*_all_pinned(inputs, before, "in_strategy"))
     if isinstance(result, tuple | list):
         return result if after is None else _all_pinned(result, after, "out_strategy")
     return _all_pinned([result], after, "out_strategy")[0]
@@ -50,12 +53,15 @@ def shard(
     if parameter_plan:
         raise ArgumentError(f"{user_line()}: parameter_plan names a Cell's parameters; pass one.")
     before, after = pins_of(in_strategy), pins_of(out_strategy)
-    return jit(lambda *inputs: call_pinned(fn, inputs, before, after))
+    return jit(lambda *inputs, **named: call_pinned(partial(fn, **named), inputs, before, after))
 
 
 def _all_pinned(tensors: Sequence[Any], pins: Pins | None, name: str) -> tuple[Any, ...]:
     if pins is None:
         return tuple(tensors)
+    if len(pins) == sum(isinstance(x, Tensor) for x in tensors):
+        remaining = iter(pins)
+        pins = tuple(next(remaining) if isinstance(x, Tensor) else None for x in tensors)
     if len(pins) != len(tensors):
         raise ArgumentError(
             f"{user_line()}: {name} has {len(pins)} entries for {len(tensors)} tensor(s). Give "

@@ -57,11 +57,10 @@ def make_plan(graph: Graph, options: Options) -> Planned:
         options = replace(options, mesh=Mesh(dp=options.stage_devices))
     options = replace(options, takes_hints=options.mode != "auto")
     given = given_cuts(graph, options)
-    if options.mode == "auto" and options.propagates and given:
-        return realise(graph, options, given, propagate(graph, options, given))
     # Tensor parallelism says how many ways to cut, not where: without strategies, search that.
     is_open = options.mesh and options.mesh.tp > 1 and not given
-    return realise(graph, options, given, fastest_cuts(graph, options) if is_open else {})
+    chosen = fastest_cuts(graph, options) if is_open else propagate(graph, options, given)
+    return realise(graph, options, given, chosen)
 
 
 def realise(

@@ -1,21 +1,30 @@
 """Sharding propagation: cuts spread breadth-first from the ops that have a strategy."""
 
 from collections import defaultdict, deque
+from math import prod
 
+from shardsim.graph.factors import Dims
 from shardsim.graph.inherit import operands
 from shardsim.graph.ir import Graph, Node, Repeat, Value
+from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout
 from shardsim.planner.assign import is_forward
 from shardsim.planner.options import Options
 from shardsim.planner.sharding import Sharding, following, layouts, workable
-from shardsim.planner.strategy import output_layouts
+from shardsim.planner.strategy import on_grid, output_layouts
 
 
 def propagate(graph: Graph, options: Options, given: dict[Node, Sharding]) -> dict[Node, Sharding]:
-    """Each op that is reached leaves its tensors where its decided neighbours have them."""
-    same = _same_values(graph)
-    touching = defaultdict(list)
-    for node in filter(is_forward, graph.distinct_nodes()):
+    """Each op that is reached leaves its tensors where its decided neighbours have them.
+
+    It reaches the ops of sharded cells, and if auto mode propagates, all.
+    """
+    is_everywhere = options.mode == "auto" and options.propagates
+    nodes = [n for n in graph.distinct_nodes() if is_everywhere or n.scope.follows]
+    if not nodes:
+        return {}
+    same, touching = _same_values(graph), defaultdict(list)
+    for node in filter(is_forward, nodes):
         for value in node.inputs + node.outputs:
             if value.size > 1:
                 touching[same.get(value, value)].append(node)
@@ -23,7 +32,9 @@ def propagate(graph: Graph, options: Options, given: dict[Node, Sharding]) -> di
     found: dict[Node, Sharding] = {}
     known: dict[Value, Layout] = {}
     for node, sharding in given.items():
-        known = _tensors(node, sharding, options, same) | known
+        known |= {
+            x: own for x, own in _tensors(node, sharding, options, same).items() if x not in known
+        }
     waiting = deque(known)
     while waiting:
         for node in touching[waiting.popleft()]:
@@ -31,12 +42,24 @@ def propagate(graph: Graph, options: Options, given: dict[Node, Sharding]) -> di
                 continue
             ends = [(dims, same.get(value, value)) for value, dims in operands(node)]
             placed = [(dims, known[value]) for dims, value in ends if value in known]
-            found[node] = workable(node, following(node.factors, placed, options.stage_devices))
+            found[node] = _nearest(node, placed, options.stage_devices)
             for value, layout in _tensors(node, found[node], options, same).items():
                 if value not in known:
                     known[value] = layout
                     waiting.append(value)
     return found
+
+
+def _nearest(node: Node, placed: list[tuple[Dims, Layout]], devices: int) -> Sharding:
+    """Tensors on different grids may claim one axis twice. Then they keep their numbers of cuts."""
+    ways = [1] * len(node.factors.sizes)
+    for dims, layout in placed:
+        for dim, tiles in zip(dims, layout.tiles, strict=True):
+            for factor in dim.factors[:1]:
+                if ways[factor] == 1 and devices % (prod(ways) * tiles) == 0:
+                    ways[factor] = tiles
+    options = following(node.factors, tuple(placed), devices), on_grid(node, ways, devices)
+    return max((workable(node, own) for own in options), key=lambda own: ax.ways(own.all_axes))
 
 
 def _tensors(

@@ -9,10 +9,10 @@ from shardsim import context, nn, shard
 from shardsim.api.plan import Plan
 from shardsim.common.settings import one_of
 from shardsim.compat.names.executor import _reset_op_id
-from shardsim.compat.names.toplevel import Layout
+from shardsim.compat.names.toplevel import Layout, reshard
 from shardsim.graph import trace
 
-__all__ = ["AutoParallel", "Layout", "_reset_op_id", "shard"]
+__all__ = ["AutoParallel", "Layout", "_reset_op_id", "reshard", "shard"]
 
 _MODES = {
     "semi_auto": {"parallel_mode": "semi_auto_parallel"},

@@ -80,7 +80,7 @@ class PrimitiveWithInfer(Bare):
                     self, *operands
                 )
 
-            cls.__call__ = call  # type: ignore[method-assign,assignment]
+            cls.__call__ = call  # type: ignore[method-assign]
 
     def init_prim_io_names(self, inputs: Any, outputs: Any) -> None:
         self.add_prim_attr("input_names", inputs).add_prim_attr("output_names", outputs)

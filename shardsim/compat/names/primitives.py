@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from shardsim import ops
+from shardsim.common.tensor import Tensor
 from shardsim.compat.virtual import _VirtualDataset, _VirtualOutput
 from shardsim.errors import ArgumentError, TraceError
 from shardsim.graph.source import user_line
 from shardsim.ops.array_ops import Bare
+from shardsim.ops.pinning import pinned
+from shardsim.ops.primitive import strategy_of
 
 # Programs register kernels for these by name. Building one is an error.
 UNIMPLEMENTED = [
@@ -19,8 +22,9 @@ UNIMPLEMENTED = [
 ]  # fmt: skip
 
 __all__ = [
-    "ApplyMomentum", "FastGelu", "Gelu", "InvertPermutation", "Load", "ScalarCast", "UpdateState", "_VirtualDataset",
-    "_VirtualOutput", "_primexpr", "constexpr", "make_range", "tuple_len",
+    "ApplyMomentum", "FastGelu", "FillV2", "Gelu", "InvertPermutation", "L2Loss", "Load",
+    "Reshard", "ScalarCast", "ScalarToTensor", "TensorShape", "TupleToArray", "UpdateState",
+    "_VirtualDataset", "_VirtualOutput", "_primexpr", "constexpr", "make_range", "tuple_len",
 ]  # fmt: skip
 __all__ += UNIMPLEMENTED
 
@@ -53,6 +57,39 @@ class ApplyMomentum(Bare):
         velocity = ops.assign(velocity, velocity * momentum + gradient)
         step = gradient + velocity * momentum if self.use_nesterov else velocity
         return ops.assign_sub(variable, step * rate)
+
+
+class FillV2(ops.Fill):
+    def __call__(self, shape: Any, value: Tensor) -> Tensor:  # type: ignore[override]
+        return super().__call__(value.dtype, shape, value)
+
+
+class L2Loss(ops.SquareSum):  # type: ignore[misc]
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(x) / 2
+
+
+class Reshard(Bare):
+    def __init__(self, in_layout: Any, out_layout: Any) -> None:
+        self.layouts = in_layout, out_layout
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for layout in self.layouts:
+            x = pinned(x, strategy_of(layout if isinstance(layout, tuple) else (layout,)))
+        return x
+
+
+class TensorShape(Bare):
+    def __call__(self, x: Tensor) -> Tensor:
+        return Tensor(x.shape, "int64")
+
+
+class ScalarToTensor(Bare):
+    __call__ = staticmethod(ops.scalar_to_tensor)
+
+
+class TupleToArray(Bare):
+    __call__ = staticmethod(ops.tuple_to_array)
 
 
 class Load(ops.Depend):

@@ -7,15 +7,18 @@ from typing import Any
 import shardsim
 from shardsim import context
 from shardsim.common.tensor import Tensor
+from shardsim.compat.names.settings import set_algo_parameters
 from shardsim.errors import ArgumentError
-from shardsim.graph import random
+from shardsim.graph import random, trace
 from shardsim.graph.source import user_line
 from shardsim.layout.grid import Grid, Placement
+from shardsim.ops.pinning import pinned
+from shardsim.ops.primitive import strategy_of
 
 __all__ = [
     "JitConfig", "Layout", "__version__", "_get_graph_seed", "from_numpy", "get_seed", "jit",
     "jit_class", "lazy_inline", "manual_seed", "ms_function", "mutable", "no_init_parameters",
-    "set_deterministic", "set_device", "tensor",
+    "recompute", "reshard", "set_algo_parameters", "set_deterministic", "set_device", "tensor",
 ]  # fmt: skip
 
 __version__ = "2.7.0+shardsim"
@@ -65,6 +68,15 @@ def no_init_parameters() -> Iterator[None]:
 def mutable(input_data: Any, dynamic_len: bool = False) -> Any:
     """A call with other numbers is planned again."""
     return input_data
+
+
+def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
+    with trace.scope(recompute=object()):
+        return block(*inputs, **keywords)
+
+
+def reshard(tensor: Tensor, layout: Placement) -> Tensor:
+    return pinned(tensor, strategy_of((layout,)))
 
 
 def set_device(device_target: str, device_id: int | None = None) -> None:

@@ -210,7 +210,6 @@ def _convolution(use: Use) -> Iterator[str]:
     yield from _windows(use, exchanges_width=pad_mode == "same")
 
 
-@_of("MaxPool", "AvgPool")
 def _windows(use: Use, exchanges_width: bool = False) -> Iterator[str]:
     for dim, size, stride in zip((2, 3), use.op.sliding.size, use.op.sliding.stride, strict=True):
         cut = use.cuts[0][dim]
@@ -218,3 +217,6 @@ def _windows(use: Use, exchanges_width: bool = False) -> Iterator[str]:
             yield from use.whole([dim])
         elif size <= stride and cut > 1 and use.shapes[0][dim] // cut % stride:
             yield f"the stride of {stride} must divide each slice of dimension {dim}"
+
+
+_of("MaxPool", "AvgPool")(_windows)

@@ -1,0 +1,49 @@
+"""Runs MindSpore 1.3's parallel tests under the rules, and counts: `make suite SUITE=FOLDER`.
+
+The folder holds MindSpore's `tests/`. A second argument names a file that lists tests, one
+`file.py::test` a line, which are not to be counted.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+
+def run(suite, results):
+    command = [
+        *(sys.executable, "-m", "shardsim", "exec", "--rules=mindspore-1.3", "--backend=local"),
+        f"--verify={results / 'graphs.json'}",
+        *("-m", "pytest", "tests/ut/python/parallel", f"--junitxml={results / 'tests.xml'}"),
+        "--ignore-glob=*/test_auto_parallel_resnet.py",  # it would really train ResNet-50
+    ]
+    path = os.pathsep.join(map(str, [suite, suite / "tests/ut/python"]))
+    with (results / "log.txt").open("w") as log:
+        subprocess.run(command, cwd=suite, env=os.environ | {"PYTHONPATH": path}, stdout=log)
+
+
+def main(suite, uncounted=None):
+    if not Path(suite, "tests/ut/python/parallel").is_dir():
+        sys.exit(f"SUITE must name the folder that holds MindSpore's tests/, not {suite!r}.")
+    left_out = set(Path(uncounted).read_text().splitlines()) if uncounted else set()
+    results, start = Path(tempfile.mkdtemp(prefix="suite-")), time.monotonic()
+    run(Path(suite).absolute(), results)
+    passes = {
+        f"{case.get('classname').rpartition('.')[2]}.py::{case.get('name')}": not len(case)
+        for case in ElementTree.parse(results / "tests.xml").iter("testcase")
+    }
+    counted = {name: has_passed for name, has_passed in passes.items() if name not in left_out}
+    graphs = json.loads((results / "graphs.json").read_text())
+    print(*(f"not passed: {name}" for name in counted if not counted[name]), sep="\n")
+    print(f"Tests   {sum(counted.values())} of {len(counted)} passed")
+    print("Graphs  {verified} verified, {failed} wrong, {skipped} skipped".format(**graphs))
+    print(f"Time    {time.monotonic() - start:.0f} s. The details are in {results}.")
+    sys.exit(bool(graphs["failed"]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

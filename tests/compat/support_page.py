@@ -1,0 +1,64 @@
+"""Writes the part of docs/mindspore.md that lists names and settings: `make docs`."""
+
+import textwrap
+from pathlib import Path
+
+from shardsim import context
+from shardsim.compat.modules import names_of
+from shardsim.compat.names.primitives import UNIMPLEMENTED
+from shardsim.compat.rules.operators import FREE, LIMITS
+
+PATH = Path(__file__).parents[2] / "docs" / "mindspore.md"
+MARK = "<!-- The rest is written by `make docs`. -->"
+MODULES = """ops nn mint mint.nn mint.nn.functional mint.optim train dataset dataset.transforms
+    dataset.vision communication parallel common.initializer dtype""".split()  # noqa: SIM905
+
+
+def paragraph(title, names):
+    listed = ", ".join(f"`{name}`" for name in sorted(names, key=lambda name: (name.lower(), name)))
+    return textwrap.fill(f"**{title}:** {listed}.", 100)
+
+
+def settings(function, keys, target):
+    """A key takes effect if it sets a field."""
+    flat = {}
+    for name, key in keys.items():
+        flat |= {f"{name}.{member}": member for member in key.members or ()} or {name: name}
+    acts = {n for n, own in flat.items() if context.FIELD_NAMES.get(own, own) in vars(target)}
+    yield paragraph(f"`{function}`, with effect", acts)
+    yield paragraph(f"`{function}`, checked and kept, without effect", flat.keys() - acts)
+
+
+def public(module):
+    return {name for name in names_of(module) if name[0] != "_"} - set(UNIMPLEMENTED)
+
+
+def text():
+    elsewhere = public("mindspore.dtype") | public("mindspore.train") - {"Model"}
+    parts = [
+        PATH.read_text().partition(MARK)[0] + MARK,
+        "## Settings",
+        *settings("set_auto_parallel_context", context.PARALLEL_KEYS, context.parallel),
+        *settings("set_context", context.GENERAL_KEYS, context.general),
+        "## Names",
+        paragraph("mindspore", public("mindspore") - elsewhere | public_of_shardsim()),
+        *(paragraph(module, own_names(module)) for module in MODULES),
+        "## Ops under the rules",
+        paragraph("Any dimension may be cut", (name for name in FREE if name[0] != "_")),
+        paragraph("With limits of their own", LIMITS),
+        "Of any other op only the batch may be cut, and auto mode refuses it.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def public_of_shardsim():
+    return set(__import__("shardsim").__all__) & public("mindspore") - public("mindspore.dtype")
+
+
+def own_names(module):
+    names = public(f"mindspore.{module}")
+    return names - public_of_shardsim() - public("mindspore.dtype") if module == "train" else names
+
+
+if __name__ == "__main__":
+    PATH.write_text(text())
