@@ -9,6 +9,7 @@ import numpy as np
 
 from shardsim import context
 from shardsim.api import strategy_checkpoint
+from shardsim.api.fingerprint import fingerprint
 from shardsim.api.plan import Plan, plan_for
 from shardsim.api.request import Setup, setup_for
 from shardsim.api.tracing import abstract
@@ -21,6 +22,7 @@ from shardsim.graph.ir import Value
 from shardsim.graph.source import user_line
 
 MAX_LOADED_PLANS = 4  # each holds its devices, and on Ray their actors
+MAX_VARIANTS = 8  # of one net for one kind of arguments, such as in training and out of it
 
 
 @dataclass(eq=False)
@@ -41,7 +43,7 @@ class Call:
 
     @property
     def fingerprint(self) -> list[Any]:
-        return [cell._fingerprint() for cell in self.cells]
+        return fingerprint(self.net, *self.cells)
 
 
 @dataclass
@@ -57,6 +59,10 @@ class Plans:
 
     by_key: dict[Hashable, list[Compiled]] = field(default_factory=dict)
     latest: Compiled | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the net starts without plans."""
+        return Plans, ()
 
 
 class Compiler:
@@ -144,7 +150,7 @@ def _compiled(net: Callable[..., Any], arguments: Any, tensors: Sequence[Any]) -
     remaining = iter(shapes)
     new = Call(net, _map_data(lambda _: next(remaining), arguments))
     plans = plans_of(net)
-    key = _key(new.arguments), mode, repr(context.parallel), repr(context.general)
+    key = id(net), _key(new.arguments), mode, repr(context.parallel), repr(context.general)
     kept = plans.by_key.setdefault(key, [])
     found = next((one for one in kept if one.fingerprint == one.call.fingerprint), None)
     if found is None:
@@ -153,6 +159,7 @@ def _compiled(net: Callable[..., Any], arguments: Any, tensors: Sequence[Any]) -
         plan = compiler.plan(new, strategy_checkpoint.loading(setup), tensors)
         strategy_checkpoint.save(plan._planned)
         kept.append(found := Compiled(new, new.fingerprint, plan))
+        del kept[:-MAX_VARIANTS]
     plans.latest = found
     return found.plan
 
