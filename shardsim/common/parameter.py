@@ -1,6 +1,6 @@
 """Parameters: the tensors that a model keeps and trains."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -95,16 +95,16 @@ class Parameter(Tensor):
         self.set_data(Tensor(value))
 
     def __iadd__(self, other: Any) -> "Parameter":
-        return self.set_data(self + other)
+        return self.set_data(self.data + other)
 
     def __isub__(self, other: Any) -> "Parameter":
-        return self.set_data(self - other)
+        return self.set_data(self.data - other)
 
     def __imul__(self, other: Any) -> "Parameter":
-        return self.set_data(self * other)
+        return self.set_data(self.data * other)
 
     def __itruediv__(self, other: Any) -> "Parameter":
-        return self.set_data(self / other)
+        return self.set_data(self.data / other)
 
     def set_dtype(self, dtype: DType) -> "Parameter":
         content = self._state.read().astype(dtype)
@@ -130,6 +130,29 @@ class Parameter(Tensor):
         )
 
     __repr__ = __str__
+
+
+class ParameterView(Parameter):
+    """A parameter that is read through a function, such as a cast, and written as it is."""
+
+    def __init__(self, parameter: Parameter, dtype: DType, read: Callable[[Tensor], Any]) -> None:
+        vars(self).update(vars(parameter))
+        self._parameter, self._dtype, self._read = parameter.data, dtype, read
+
+    def __value__(self) -> Value:
+        return trace.as_value(self._read(self._parameter)).astype(self._dtype)
+
+    @property
+    def _spec(self) -> Spec:
+        return Spec(self._parameter.shape, np.dtype(self._dtype))
+
+    @property
+    def data(self) -> Parameter:
+        return self._parameter
+
+    def set_data(self, data: Any, slice_shape: bool = False) -> Parameter:
+        self._parameter.set_data(data)
+        return self
 
 
 class ParameterTuple(tuple[Parameter, ...]):

@@ -11,7 +11,7 @@ import numpy as np
 from shardsim.api import implicit
 from shardsim.api.layouts import SliceLayout, argument_names, slice_layouts
 from shardsim.api.plan import Plan
-from shardsim.common.parameter import DEFAULT_NAME, Parameter
+from shardsim.common.parameter import DEFAULT_NAME, Parameter, ParameterView
 from shardsim.common.settings import one_of
 from shardsim.common.tensor import Tensor
 from shardsim.common.tree import map_tensors
@@ -87,7 +87,9 @@ class Cell:
             return Tensor(x, dtype) if dtype is not None and is_float(x.dtype) else x
 
         own = dict(self._members(Parameter))
-        vars(self).update({name: cast(pinned(p, pins.get(name))) for name, p in own.items()})
+        for name, p in own.items():
+            seen_as = dtype if dtype is not None and is_float(p.dtype) else p.dtype
+            vars(self)[name] = ParameterView(p, seen_as, partial(pinned, pin=pins.get(name)))
         try:
             construct = partial(self.construct, **keywords)
             return call_pinned(construct, map_tensors(cast, inputs), *self._pins)

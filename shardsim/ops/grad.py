@@ -36,7 +36,7 @@ def differentiate(
         with trace.scope(is_hidden=True):
             own = {i: map_tensors(lambda x: Tensor(Identity()(x)), arguments[i]) for i in positions}
         inputs = tuple(own[i] for i in positions)
-        wrt = [trace.as_value(x) for x in (*tensors_in(inputs), *weights)]
+        wrt = [trace.as_value(x) for x in (*tensors_in(inputs), *(w.data for w in weights))]
         start, tape.working_copies = len(tape.nodes), {}
         result = function(*(own.get(i, argument) for i, argument in enumerate(arguments)))
         outputs = [trace.as_value(y) for y in tensors_in(result[0] if has_aux else result)]

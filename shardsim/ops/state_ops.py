@@ -26,7 +26,7 @@ class _Write(Simple):
             raise ArgumentTypeError(
                 f"{user_line()}: {self.name} changes a Parameter, not a {type(parameter).__name__}."
             )
-        result = self._apply(self._op, parameter, *operands)
+        result = self._apply(self._op, parameter.data, *operands)
         parameter.set_data(result)
         return result
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import shardsim as ms
-from shardsim import nn
+from shardsim import nn, ops
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3) / 8
 
@@ -28,3 +28,32 @@ def test_a_number_assigned_to_a_parameter_becomes_its_value():
     optimizer = nn.SGD(nn.Dense(1, 1).trainable_params(), 1.0)
     optimizer.learning_rate = 0.5
     assert float(optimizer.get_lr()) == 0.5
+
+
+class Stateful(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.latest, self.total, self.weight = (ms.Parameter(np.ones(3, np.float32)) for _ in "abc")
+        self.weights = ms.ParameterTuple([self.weight])
+
+    def construct(self, x):
+        self.latest = x[1] * self.latest
+        ops.assign_add(self.total, 2.0**-12)  # which float16 would lose
+        return ms.grad(lambda x: x * self.weight, None, self.weights)(x)[0]
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda net: net.to_float(ms.float16),
+        lambda net: net.shard((None,), parameter_plan={"weight": (1,), "latest": (1,)}),
+    ],
+    ids=["to_float", "shard"],
+)
+def test_a_cast_or_pinned_parameter_can_be_written_and_differentiated(prepare, devices):
+    net = prepare(Stateful())
+    gradient = net(X) if devices == 1 else ms.plan(net, X, devices=3).run(X, backend="local")
+    np.testing.assert_array_equal(gradient.asnumpy(), X.sum(0))
+    np.testing.assert_array_equal(net.latest.asnumpy(), X[1])
+    np.testing.assert_array_equal(net.total.asnumpy(), [1 + 2.0**-12] * 3)
