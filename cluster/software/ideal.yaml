@@ -3,7 +3,7 @@ format: 1
 name: an ideal stack
 overlaps_gathers: false
 overlaps_reductions: false
-updates_in_place: false
+in_place: false
 matmul_efficiency: 1
 fused_efficiency: 1
 memory_efficiency: 1

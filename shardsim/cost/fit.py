@@ -1,5 +1,6 @@
 """Fitting a profile's numbers to measured runs, and predicting runs that a fit has not seen."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ MEMORY_NUMBERS = (
 
 _NOISE = 0.05  # a run that is further off than this counts for less and less
 _DOUBT = 0.7  # how far, as a logarithm, a number is expected to lie from its default
+_WORTH = 8  # a group's runs share their errors, so together they count as this many at most
 _ROUNDS = 12
 _NUDGE = 0.02
 
@@ -71,6 +73,8 @@ def fit(
     """
     left_out = list(dict.fromkeys(groups))
     seen = np.array([[True] * len(groups), *([g != out for g in groups] for out in left_out)])
+    sizes = Counter(groups)
+    seen = seen * [min(1, _WORTH / sizes[group]) for group in groups]
     measured = [i for i, sample in enumerate(samples) if sample.peak_bytes]
 
     def time_errors(software: Software) -> list[Array]:

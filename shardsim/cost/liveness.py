@@ -129,6 +129,8 @@ class StageMemory:
         results += [buffer for where, buffer in program.outputs if where == stage]
         lasting = set(map(lives.owner, results))
         self._dies = {buffer: i for buffer, i in lives.last.items() if buffer not in lasting}
+        for buffer in self._temporaries() if in_place else ():
+            del lives.born[buffer], self._dies[buffer]
         self.before, self.runs = self._levels(blocks)
 
     def alive(self, task: int, position: int) -> Counter[Buffer]:
@@ -146,6 +148,18 @@ class StageMemory:
             done = passed(i, False)
             counts[buffer] -= done if buffer in self._looped else done == len(self._turns_at[i])
         return +counts
+
+    def _temporaries(self) -> list[Buffer]:
+        """What an op spelled out in several kernels hands from one to another."""
+        born, line = self._lives.born, self.line
+        return [
+            buffer
+            for buffer, i in self._dies.items()
+            if buffer.role == "activation"
+            and buffer in (maker := line[born.get(buffer, i)]).outputs
+            and isinstance(maker, Compute)
+            and maker.label == line[i].label
+        ]
 
     def _levels(self, blocks: Blocks) -> tuple[Array, list[Run]]:
         """Bytes by role before each task and after the last, and within the tasks."""

@@ -30,7 +30,7 @@ class Peak(NamedTuple):
     input: float
     # Bytes in proportion to which a stack holds more.
     all_reduced: float = 0  # gradients
-    largest: float = 0  # activation; in the passes
+    largest: float = 0  # activation, as float32; in the passes
     scattered: float = 0  # gradients; in the update
     freed: float = 0  # activations; in the update
 
@@ -100,7 +100,7 @@ def _additions(stage: StageMemory, costs: Costs) -> tuple[Array, Array, Array]:
     tops = [stage.before[tasks].max(0) + rises.max(0) for _, rises, tasks in stage.runs]
     top = dict(zip(ROLES, np.max([stage.before[0], *tops], axis=0), strict=True))
     made = (y for one in stage.line for y in one.outputs if y.role == "activation")
-    largest = max((buffer.shard_bytes for buffer in made), default=0)
+    largest = 4 * max((buffer.layout.shard_size for buffer in made), default=0)
     reduced, floor = Counter[str](), dict.fromkeys(ROLES, 0.0)
     if costs.software.persistent_buffers:
         for one in stage.line:

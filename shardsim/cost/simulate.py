@@ -170,7 +170,7 @@ class Estimate:
 
     @cached_property
     def _memories(self) -> list[StageMemory]:
-        return stage_memories(self.program, self.costs.software.updates_in_place)
+        return stage_memories(self.program, self.costs.software.in_place)
 
     @cached_property
     def _fullest(self) -> list[Peak]:

@@ -56,7 +56,7 @@ class Software(documents.Document):
     overlaps_sends: bool = _key(False, "A stage works on while it sends.")
     scatters_sends: bool = _key(False, "Replicas each send a part, which the receivers gather.")
     persistent_buffers: bool = _key(False, "Gradients and narrow weights are never freed.")
-    updates_in_place: bool = _key(True, "New state overwrites the old.")
+    in_place: bool = _key(True, "New state overwrites the old, and an op's steps one another.")
 
     matmul_efficiency: float = _key(0.9, "Of the device's best product.", gt=0, le=1)
     fused_efficiency: float = _key(0.5, "Of the peak, for fused products: attention.", gt=0, le=1)
@@ -77,12 +77,12 @@ class Software(documents.Document):
     step_overhead: Seconds = _key(5e-3, "Loading data, logging and the like.", ge=0)
 
     activation_factor: float = _key(1.1, "Activations kept, over those the program needs.", gt=0)
-    workspace: float = _key(2, "Temporaries, in copies of the largest activation.", ge=0)
+    workspace: float = _key(1.5, "Temporaries, in float32 copies of the largest activation.", ge=0)
     buckets: float = _key(0.5, "Persistent buffers: copies of all-reduced gradients.", ge=0)
     staging: float = _key(0.5, "The same of scattered gradients, during the update.", ge=0)
     stranding: float = _key(0.5, "Share of freed activations that it cannot reuse.", ge=0, le=1)
     allocator_slack: float = _key(0.05, "Reserved but unused, as a share of what is live.", ge=0)
-    fixed_bytes: Bytes = _key(2**29, "The libraries' own workspaces.", ge=0)
+    fixed_bytes: Bytes = _key(2**28, "The libraries' own workspaces.", ge=0)
 
     validation: Validation | None = None
 
