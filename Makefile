@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: chaos demo test soak browser lint clean
+.PHONY: chaos demo test soak browser suite docs lint clean
 
 demo: $(VENV)/.has-mnist
 	$(BIN)/shardsim plan lenet

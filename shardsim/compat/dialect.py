@@ -37,7 +37,8 @@ class MindSporeCompiler(implicit.Compiler):
     def plan(self, call: Call, setup: Setup, tensors: Sequence[Any]) -> Plan:
         is_planned = setup.request.mode in ("semi_auto", "auto")
         if self.is_strict and is_planned and not getattr(call.net, "training", False):
-            setup = replace(setup, net=partial(with_virtual_output, setup.net))
+            is_evaluation = getattr(call.net, "phase", None) == "predict"
+            setup = replace(setup, net=partial(with_virtual_output, setup.net, is_evaluation))
         with reviewed(setup, self.is_strict) as setup:
             if not (self.verification and is_planned):
                 return plan_for(setup)

@@ -36,9 +36,12 @@ class _VirtualOutput(_Virtual):
         return self._pinned(x)
 
 
-def with_virtual_output(net: Callable[..., Any], *inputs: Any) -> Any:
+def with_virtual_output(net: Callable[..., Any], is_evaluation: bool, *inputs: Any) -> Any:
+    """Rows that the ranks cannot share are refused only in an evaluation or a prediction."""
+    ranks = context.parallel.device_num // context.parallel.pipeline_stages
+
     def pinned(y: Any) -> Any:
-        is_computed = all(y is not x for x in inputs)
-        return _VirtualOutput()(y) if is_computed and y.size > 1 else y
+        is_batch = y.size > 1 and (is_evaluation or y.shape[0] % ranks == 0)
+        return _VirtualOutput()(y) if is_batch and all(y is not x for x in inputs) else y
 
     return map_tensors(pinned, net(*inputs))

@@ -113,8 +113,9 @@ def test_a_graph_that_ends_without_a_kernel_is_verified_but_never_run(tmp_path):
         with pytest.raises(RuntimeError, match="Own has no kernel"):
             step(zeros(8, 32))
         np.testing.assert_array_equal(net.w.asnumpy(), before)
+        Calling(lambda x: loss(net(x))).compile(zeros(8, 32))
 
-    assert [graph["status"] for graph in verified(tmp_path, program)["graphs"]] == ["verified"]
+    assert [one["status"] for one in verified(tmp_path, program)["graphs"]] == ["verified"] * 2
 
 
 def test_seeded_inputs_stay_finite_and_in_range(tmp_path):

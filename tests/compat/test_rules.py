@@ -9,7 +9,7 @@ from shardsim.common.initializer import initializer
 from shardsim.compat.rules.refusal import Refusal
 from tests.compat.nets import AUTO, Calling, Product, collectives, normal, on, zeros
 
-X, CUBE, IMAGE = zeros(16, 16), zeros(8, 8, 8), zeros(8, 4, 8, 8)
+X, IMAGE = zeros(16, 16), zeros(8, 4, 8, 8)
 IDS, PAIRS, KERNEL = zeros(8, dtype="i"), zeros(8, 8, dtype="i"), zeros(4, 4, 3, 3)
 
 
@@ -32,8 +32,8 @@ CASES = [
     (ops.Softmax(), [X], [(8, 1)], [(4, 2)], "dimension 1 of input 0"),
     (ops.L2Normalize(), [X], [(1, 8)], None, r"no strategy, so it gets \(\(8, 1\),\)"),
     (ops.SoftmaxCrossEntropyWithLogits(), [X, X], [(4, 1)] * 2, [(4, 2)] * 2, "whole"),
-    (ops.SparseSoftmaxCrossEntropyWithLogits(), [X, zeros(16, dtype="i")], None, [(4, 1), (4,)], "only"),
-    (ops.LayerNorm(2, 2), [CUBE, zeros(8), zeros(8)], [(2, 4, 1), (1,), (1,)], [(2, 2, 2), (2,), (2,)], "whole"),
+    (ops.SparseSoftmaxCrossEntropyWithLogits(), [zeros(8, 3), IDS], None, [(4, 1), (4,)], "only"),
+    (ops.LayerNorm(), [X, X[0], X[0]], [(8, 1), (1,), (1,)], [(2, 2), (2,), (2,)], "whole"),
     (ops.TopK(), [X, 2], [(8, 1)], [(1, 8)], "whole"),
     (ops.Concat(1), [(X, X)], None, [(1, 2)] * 2, "whole"),
     (ops.Split(0, 2), [X], None, [(2, 1)], "whole"),
@@ -52,7 +52,7 @@ CASES = [
     (lookup(), [X, PAIRS, 0], [(4, 1), (2, 1)], [(4, 1), (1, 2)], "indices"),
     (lookup(data_parallel=True), [X, IDS, 0], [(8, 1)], [(8, 1), (1,)], "takes 1 tuple"),
     (conv("same"), [IMAGE, KERNEL], [(2, 1, 1, 4), (1,) * 4], [(2, 1, 4, 1), (1,) * 4], "whole"),
-    (conv("pad", pad=1), [IMAGE, KERNEL], [(2, 2, 1, 1), (2, 2, 1, 1)], [(2, 1, 1, 4), (1,) * 4], "whole"),
+    (conv("pad", pad=1), [IMAGE, KERNEL], [(2, 2, 1, 1)] * 2, [(2, 1, 1, 4), (1,) * 4], "dim"),
     (ops.MaxPool(2, 2), [IMAGE], [(1, 1, 4, 2)], [(1, 1, 8, 1)], "stride"),
 ]  # fmt: skip
 
@@ -168,6 +168,8 @@ def test_prediction_needs_the_full_batch_and_returns_rows(strict):
     model = strict.Model(Product(((1, 1), (1, 8))))
     with pytest.raises(Refusal, match="full_batch"):
         model.predict(zeros(8, 32))
+    with pytest.raises(Refusal, match="a cut of 8 does not divide"):
+        model.predict_network.set_train(False).compile(zeros(4, 32))
     for full_batch, cuts in (False, [[8, 1]]), (True, [[1, 1]]):
         on(8, full_batch=full_batch)
         model.predict_network.set_train(False).compile(zeros(8, 32))

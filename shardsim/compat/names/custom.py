@@ -1,7 +1,8 @@
 """Primitives that users define by `infer_shape` and `infer_dtype`, often without a kernel."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import wraps
@@ -175,6 +176,11 @@ class Kernelless(Custom):
         every = [dim for dims in inward + outward for dim in dims]
         return Rule((inward, outward), reduced=every, reduction="max")
 
+    def vjp(self, grad: Any, out: Any, *values: Value) -> list[Value]:
+        """The gradient of a stand-in is one too, which makes the seeded cotangents."""
+        with _probing([] if self.is_stand_in else None):
+            return super().vjp(grad, out, *values)
+
     def kernel(self, *arrays: Array, at: Shard) -> list[Array]:  # type: ignore[override]
         if not self.is_stand_in:
             raise RunError(
@@ -183,17 +189,23 @@ class Kernelless(Custom):
         return [random.uniform(np.zeros((), np.uint64), region) + 0.5 for region in at.outputs]
 
 
+@contextmanager
+def _probing(operands: list[Any] | None) -> Iterator[None]:
+    token = _probed.set(operands)
+    try:
+        yield
+    finally:
+        _probed.reset(token)
+
+
 def standing_in(setup: Setup) -> tuple[Setup, list[Any]]:
     """The setup whose net also returns the operands of ops without a kernel, and those."""
     operands: list[Any] = []
 
     def probed(*inputs: Any) -> Any:
         operands.clear()
-        token = _probed.set(operands)
-        try:
+        with _probing(operands):
             result = setup.net(*inputs)
-        finally:
-            _probed.reset(token)
         return (result, tuple(operands)) if operands else result
 
     return replace(setup, net=probed), operands
