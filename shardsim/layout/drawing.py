@@ -35,7 +35,8 @@ class Drawing(NamedTuple):
 
     def html(self) -> str:
         def headings(*texts: str) -> str:
-            return "".join(f'<th style="text-align:center">{escape(text)}</th>' for text in texts)
+            style = "text-align:center;font-weight:400;padding:.2em .5em"
+            return "".join(f'<th style="{style}">{escape(text)}</th>' for text in texts)
 
         def cell(text: str, number: int) -> str:
             paint = f"background:{COLOURS[number % len(COLOURS)]};color:#111;" * (text != _GAP)

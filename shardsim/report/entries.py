@@ -1,5 +1,6 @@
 """What the page says of each op and each collective."""
 
+import os
 from typing import Any
 
 from shardsim.api.describe import folded_name
@@ -20,11 +21,11 @@ def entries(ledger: Ledger) -> dict[str, Any]:
     return {
         "ops": [_op(ledger.planned, op, numbers) for op in ledger.ops.values()],
         "collectives": list(map(_collective, ledger.transfers)),
-        "layouts": list(map(describe_layout, numbers)),
+        "layouts": list(map(_layout, numbers)),
     }
 
 
-def describe_layout(layout: Layout) -> dict[str, Any]:
+def _layout(layout: Layout) -> dict[str, Any]:
     """Enough for the page to work out any rank's box."""
     return {
         "shape": layout.shape,
@@ -54,7 +55,7 @@ def _op(planned: Planned, op: OpAccount, numbers: dict[Layout, int]) -> dict[str
         if state and (home := assignment.homes[stored := planned.graph.reads[state]]) != layout:
             tensors.append(tensor(f"{title}, as stored", stored, home))
     for i, (y, layout) in enumerate(zip(node.outputs, writes, strict=True)):
-        tensors.append(tensor(f"output {i}" if len(writes) > 1 else "output", y, layout))
+        tensors.append(tensor(f"result {i}" if len(writes) > 1 else "result", y, layout))
     return {
         "name": folded_name(op.names),
         "names": list(op.names),
@@ -68,6 +69,7 @@ def _op(planned: Planned, op: OpAccount, numbers: dict[Layout, int]) -> dict[str
         "stages": sorted(op.by_stage),
         "seconds": op.seconds,
         "tensors": tensors,
+        "firstResult": len(tensors) - len(writes),
         "collectives": [transfer.number for transfer in op.transfers],
     }
 
@@ -102,7 +104,8 @@ def _why(planned: Planned, node: Node) -> str:
         return "The model places it on the job's mesh, whose sizes are the parallel keys."
     if strategy:
         who = "The strategy file" if origin == "file" else "A call of shard"
-        return f"{who} asks for it{f', at {strategy.source}' if strategy.source else ''}."
+        place = f", at {os.path.basename(strategy.source)}" if strategy.source else ""
+        return f"{who} asks for it{place}."
     if node.op.follows or options.mesh:
         return "It has no strategy, and takes the cuts that leave its tensors where they are."
     return "It has no strategy, and gets the default: the batch is cut over all devices."

@@ -93,7 +93,7 @@ def test_a_block_is_drawn_once_and_one_gather_serves_its_three_readers():
 def test_an_op_gives_its_line_and_the_reason_for_its_cuts():
     ops = {op["name"]: op for op in data_of(render(job_plan("lenet"), "lenet"))["ops"]}
     assert "self.fc1(" in ops["fc1.matmul"]["code"]
-    assert "lenet.yaml" in ops["fc1.matmul"]["why"]
+    assert "at lenet.yaml:" in ops["fc1.matmul"]["why"]
     assert "default" in ops["conv1.conv2d"]["why"]
 
 

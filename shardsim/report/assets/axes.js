@@ -3,7 +3,13 @@
 function scale([low, high], [start, stop]) {
   const slope = (stop - start) / (high - low || 1);
   const place = (value) => start + (value - low) * slope;
-  return Object.assign(place, { low, high, start, stop, invert: (at) => low + (at - start) / slope });
+  return Object.assign(place, {
+    low,
+    high,
+    start,
+    stop,
+    invert: (at) => low + (at - start) / slope,
+  });
 }
 
 /** Round values in one unit, about `gap` pixels apart. */
@@ -27,7 +33,11 @@ function timeAxis(x, y) {
     svg("path", { class: "rule", d: `M${x.start} ${y + 0.5}H${x.stop}` }),
     ticks(x, SECONDS, 70).map(({ value, label }) => [
       svg("path", { class: "rule", d: `M${Math.round(x(value)) + 0.5} ${y}v5` }),
-      svg("text", { x: x(value), y: y + 18, "text-anchor": x(value) > x.stop - 24 ? "end" : "middle" }, label),
+      svg(
+        "text",
+        { x: x(value), y: y + 18, "text-anchor": x(value) > x.stop - 24 ? "end" : "middle" },
+        label,
+      ),
     ]),
   ];
 }

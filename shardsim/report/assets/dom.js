@@ -35,7 +35,9 @@ function bar(parts, whole, mark) {
   return html(
     "span",
     { class: "bar" },
-    Object.entries(parts).map(([name, n]) => html("i", { class: name, style: `width:${percent(n)}` })),
+    Object.entries(parts).map(([name, n]) =>
+      html("i", { class: name, style: `width:${percent(n)}` }),
+    ),
     mark !== undefined && html("b", { style: `left:${percent(mark)}` }),
   );
 }
@@ -58,7 +60,8 @@ function onWidth(element, draw) {
 
 function onKeys(element, actions) {
   element.addEventListener("keydown", (event) => {
-    if (!Object.hasOwn(actions, event.key) || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (!Object.hasOwn(actions, event.key) || event.ctrlKey || event.metaKey || event.altKey)
+      return;
     event.preventDefault();
     actions[event.key]();
   });

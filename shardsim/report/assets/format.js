@@ -1,6 +1,6 @@
 // Numbers as the terminal spells them.
 
-const BYTES = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"].map((name, i) => ({ name, scale: 1024 ** i }));
+const BYTES = ["B", "KiB", "MiB", "GiB", "TiB"].map((name, i) => ({ name, scale: 1024 ** i }));
 const SECONDS = ["us", "ms", "s"].map((name, i) => ({ name, scale: 1000 ** i / 1e6 }));
 
 function unitFor(value, units) {
@@ -41,5 +41,9 @@ function numbers(sorted) {
 /** As in "(4,1) (2,1)", with the real cuts in bold. */
 function strategyCode(strategy) {
   const cut = (ways, i) => [i > 0 && ",", ways > 1 ? html("b", {}, ways) : ways];
-  return html("code", { class: "strategy" }, strategy.map((cuts, i) => [i > 0 && " ", "(", cuts.map(cut), ")"]));
+  return html(
+    "code",
+    { class: "strategy" },
+    strategy.map((cuts, i) => [i > 0 && " ", "(", cuts.map(cut), ")"]),
+  );
 }

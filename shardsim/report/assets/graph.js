@@ -43,7 +43,8 @@ function edges(row, width) {
   ];
   let dot = svg("circle", { class: "dot", cx: x, cy: y, r: 4 });
   if ("collective" in row) dot = svg("path", { class: "dot", d: `M${x} ${y - 6}l6 6l-6 6l-6 -6z` });
-  if (row.heading) dot = !row.heading.open && svg("path", { class: "dot", d: box(x - 5, y - 5, 10, 10) });
+  if (row.heading)
+    dot = !row.heading.open && svg("path", { class: "dot", d: box(x - 5, y - 5, 10, 10) });
   const path = svg("path", { class: "edge", d: lines.join("") });
   return svg("svg", { width, height: ROW, "aria-hidden": true }, path, dot);
 }
@@ -70,7 +71,8 @@ function graphView(list, data, onChoice) {
       return ["op", cells(row.name, kind, strategyCode(strategy), { compute: seconds })];
     }
     const { kind, group, bytes, seconds, op, names, what } = collectives[row.collective];
-    const some = names.length < ops[op].names.length ? `, in ${names.length} of ${ops[op].names.length}` : "";
+    const some =
+      names.length < ops[op].names.length ? `, in ${names.length} of ${ops[op].names.length}` : "";
     const note = `${what && `of ${what}, `}${kind === "Send" ? "between stages" : `${count(group)} ranks`}${some}`;
     return ["collective", cells(kind, note, size(bytes), { communication: seconds })];
   }
@@ -83,13 +85,25 @@ function graphView(list, data, onChoice) {
       const [type, content] = described(row);
       const attributes = { class: `row ${type}${"block" in row ? " inside" : ""}`, tabindex: -1 };
       if (row.heading) attributes["aria-expanded"] = row.heading.open;
-      return html("button", { ...attributes, onclick: () => activate(i) }, edges(row, width), content);
+      return html(
+        "button",
+        { ...attributes, onclick: () => activate(i) },
+        edges(row, width),
+        content,
+      );
     });
     const more = `Show more: ${count(rows.length - limit)} rows are left`;
     // A block's rows stand together, so that its heading stays in view for as long as they do.
     const groups = [];
-    buttons.forEach((button, i) => ("block" in rows[i] ? groups.at(-1).push(button) : groups.push([button])));
-    fill(list, groups.map((group) => html("div", {}, group)), rows.length > limit && html("button", { class: "row link", onclick: () => moveTo(limit) }, more));
+    buttons.forEach((button, i) =>
+      "block" in rows[i] ? groups.at(-1).push(button) : groups.push([button]),
+    );
+    fill(
+      list,
+      groups.map((group) => html("div", {}, group)),
+      rows.length > limit &&
+        html("button", { class: "row link", onclick: () => moveTo(limit) }, more),
+    );
   }
 
   function mark(i) {
@@ -133,7 +147,8 @@ function graphView(list, data, onChoice) {
     const i = rows.findIndex((row) => row.op === number);
     mark(i);
     const below = buttons[i].getBoundingClientRect().top - list.getBoundingClientRect().top;
-    if (below < ROW || below > list.clientHeight - ROW) list.scrollTop += ROW * Math.round((below - list.clientHeight / 2) / ROW);
+    if (below < ROW || below > list.clientHeight - ROW)
+      list.scrollTop += ROW * Math.round((below - list.clientHeight / 2) / ROW);
     return buttons[i];
   };
 }

@@ -2,7 +2,9 @@
 
 function showOp(panel, data, op) {
   const drawing = html("div");
-  const tabs = op.tensors.map(({ title }, i) => html("button", { onclick: () => showTensor(i) }, title));
+  const tabs = op.tensors.map(({ title }, i) =>
+    html("button", { onclick: () => showTensor(i) }, title),
+  );
 
   function showTensor(i) {
     const layout = data.layouts[op.tensors[i].layout];
@@ -17,7 +19,11 @@ function showOp(panel, data, op) {
   fill(
     panel,
     html("h3", {}, op.name),
-    html("p", { class: "muted" }, [op.kind, op.source, isPipelined && stages].filter(Boolean).join(" · ")),
+    html(
+      "p",
+      { class: "muted" },
+      [op.kind, op.source, isPipelined && stages].filter(Boolean).join(" · "),
+    ),
     op.code && html("pre", {}, html("code", {}, op.code)),
     html("h4", {}, "Strategy ", strategyCode(op.strategy)),
     html("p", {}, op.cuts, " ", html("span", { class: "muted" }, op.why)),
@@ -26,10 +32,14 @@ function showOp(panel, data, op) {
     drawing,
     op.collectives.length > 0 && [
       html("h4", {}, "Collectives"),
-      html("ul", { class: "moves" }, op.collectives.map((i) => collectiveLine(data, data.collectives[i]))),
+      html(
+        "ul",
+        { class: "moves" },
+        op.collectives.map((i) => collectiveLine(data, data.collectives[i])),
+      ),
     ],
   );
-  showTensor(op.tensors.length - 1);
+  showTensor(Math.min(op.firstResult, op.tensors.length - 1));
 }
 
 function shapeLine(spec, { shard, microBatches, pending, reduction }) {

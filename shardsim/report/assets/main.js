@@ -19,12 +19,15 @@ function start() {
 
   for (const button of document.querySelectorAll("[data-op]")) {
     const number = data.ops.findIndex((op) => op.names.includes(button.dataset.op));
-    if (number < 0) button.replaceWith(button.textContent); // such as a parameter's name
+    if (number < 0)
+      button.replaceWith(button.textContent); // such as a parameter's name
     else button.addEventListener("click", () => goTo(number));
   }
   part("theme").addEventListener("click", () => {
     const { style } = document.documentElement;
-    const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    const isDark = style.colorScheme
+      ? style.colorScheme === "dark"
+      : matchMedia("(prefers-color-scheme: dark)").matches;
     style.colorScheme = isDark ? "light" : "dark";
   });
 }

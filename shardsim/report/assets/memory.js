@@ -14,11 +14,18 @@ function memoryView(section, { memory: { tick, level, stages }, limit, timeline 
   const cursor = svg("path", { class: "cursor" });
   let [x, samples, position, chosen] = [null, [], 0, null];
 
-  const fullest = () => samples.reduce((best, one, i) => (one.total > samples[best].total ? i : best), 0);
+  const fullest = () =>
+    samples.reduce((best, one, i) => (one.total > samples[best].total ? i : best), 0);
 
   function area(kind, i) {
-    const edge = (count) => samples.map(({ time, held }) => `${x(time).toFixed(1)} ${y(sum(held.slice(0, count))).toFixed(1)}`);
-    return svg("path", { class: `series ${kind}`, d: `M${[...edge(i + 1), ...edge(i).reverse()].join("L")}z` });
+    const edge = (count) =>
+      samples.map(
+        ({ time, held }) => `${x(time).toFixed(1)} ${y(sum(held.slice(0, count))).toFixed(1)}`,
+      );
+    return svg("path", {
+      class: `series ${kind}`,
+      d: `M${[...edge(i + 1), ...edge(i).reverse()].join("L")}z`,
+    });
   }
 
   function draw() {
@@ -26,15 +33,38 @@ function memoryView(section, { memory: { tick, level, stages }, limit, timeline 
     x = scale([0, timeline.seconds], [56, width - 1]);
     const [at, height] = [x(samples[fullest()].time), y(chosen.bytes)];
     const isLate = at > width / 2;
-    const limitLabel = { class: showsLimit ? "alert" : "", x: isLate ? x.start + 4 : x.stop, "text-anchor": isLate ? "start" : "end" };
+    const limitLabel = {
+      class: showsLimit ? "alert" : "",
+      x: isLate ? x.start + 4 : x.stop,
+      "text-anchor": isLate ? "start" : "end",
+    };
     const marks = [
       showsLimit && svg("path", { class: "limit", d: `M${x.start} ${y(limit)}H${x.stop}` }),
-      svg("text", { ...limitLabel, y: showsLimit ? y(limit) - 6 : 12 }, `limit ${size(limit)}${showsLimit ? "" : ", far above"}`),
+      svg(
+        "text",
+        { ...limitLabel, y: showsLimit ? y(limit) - 6 : 12 },
+        `limit ${size(limit)}${showsLimit ? "" : ", far above"}`,
+      ),
       svg("circle", { class: "cursor", cx: at, cy: height, r: 3 }),
-      svg("text", { class: "strong", x: at, y: height - 8, "text-anchor": isLate ? "end" : "start" }, `peak ${size(chosen.bytes)}`),
+      svg(
+        "text",
+        { class: "strong", x: at, y: height - 8, "text-anchor": isLate ? "end" : "start" },
+        `peak ${size(chosen.bytes)}`,
+      ),
     ];
     cursor.removeAttribute("d");
-    fill(plot, svg("svg", { width, height: PLOT_HEIGHT }, bytesAxis(y, x), kinds.map(area), timeAxis(x, y(0)), marks, cursor));
+    fill(
+      plot,
+      svg(
+        "svg",
+        { width, height: PLOT_HEIGHT },
+        bytesAxis(y, x),
+        kinds.map(area),
+        timeAxis(x, y(0)),
+        marks,
+        cursor,
+      ),
+    );
   }
 
   function point(next) {
@@ -69,7 +99,11 @@ function memoryView(section, { memory: { tick, level, stages }, limit, timeline 
   const buttons = stages.map((stage, i) =>
     html(
       "button",
-      { class: "measure", onclick: () => choose(i), "aria-label": `Stage ${i}, ${size(stage.bytes)}` },
+      {
+        class: "measure",
+        onclick: () => choose(i),
+        "aria-label": `Stage ${i}, ${size(stage.bytes)}`,
+      },
       html("span", { class: "muted" }, i),
       bar(stage.by_kind, top, showsLimit ? limit : undefined),
       html("span", { class: stage.bytes > limit ? "no" : "" }, size(stage.bytes)),
@@ -77,8 +111,13 @@ function memoryView(section, { memory: { tick, level, stages }, limit, timeline 
   );
   fill(part(".stages div"), buttons);
   part(".stages").hidden = stages.length === 1;
-  const present = kinds.filter((_, i) => stages.some(({ curve }) => curve.some((sample) => sample[i + 1])));
-  fill(part(".legend"), present.map((kind) => html("li", { class: kind }, kind)));
+  const present = kinds.filter((_, i) =>
+    stages.some(({ curve }) => curve.some((sample) => sample[i + 1])),
+  );
+  fill(
+    part(".legend"),
+    present.map((kind) => html("li", { class: kind }, kind)),
+  );
   plot.addEventListener("pointermove", (event) =>
     point(lastUpTo(samples, (sample) => sample.time, x.invert(pointerIn(plot, event)[0]))),
   );

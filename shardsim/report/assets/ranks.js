@@ -3,13 +3,18 @@
 const ways = (axes) => axes.reduce((product, [, size]) => product * size, 1);
 
 function coordinate(axes, rank) {
-  return axes.reduce((index, [stride, size]) => index * size + (Math.floor(rank / stride) % size), 0);
+  return axes.reduce(
+    (index, [stride, size]) => index * size + (Math.floor(rank / stride) % size),
+    0,
+  );
 }
 
 function bounds({ axes, granule, window }, length, rank) {
   const granules = Math.floor((window ? window[0] : length) / granule);
   const shard = coordinate(axes, rank);
-  const [start, stop] = [shard, shard + 1].map((i) => Math.floor((granules * i) / ways(axes)) * granule);
+  const [start, stop] = [shard, shard + 1].map(
+    (i) => Math.floor((granules * i) / ways(axes)) * granule,
+  );
   if (!window) return [start, stop];
   const [, step, low, high, divisor] = window;
   const [lowest, highest] = step >= 0 ? [start, stop - 1] : [stop - 1, start];
@@ -46,7 +51,16 @@ function cellsFor(devices, node, width) {
   const margin = down > 12 ? 2 : down > 4 ? 1 : 0;
   const [w, h] = [across - margin, down - margin];
   const at = (left, top) => Math.floor(top / down) * columns + lastUpTo(range(columns), x, left);
-  return { columns, x, y, w, h, at, height: rows * down, box: (rank) => box(x(rank), y(rank), w, h) };
+  return {
+    columns,
+    x,
+    y,
+    w,
+    h,
+    at,
+    height: rows * down,
+    box: (rank) => box(x(rank), y(rank), w, h),
+  };
 }
 
 /** A stage's ranks, numbered from `first`, with a colour for each slice. */
@@ -54,7 +68,8 @@ function rankGrid(data, layout, first) {
   const { stageDevices, nodeDevices, colours } = data;
   const slices = holders(layout);
   const sliceAt = new Map(slices.flatMap((ranks, i) => ranks.map((rank) => [rank, i])));
-  const named = (ranks) => `rank${ranks.length > 1 ? "s" : ""} ${numbers(ranks.map((r) => first + r))}`;
+  const named = (ranks) =>
+    `rank${ranks.length > 1 ? "s" : ""} ${numbers(ranks.map((r) => first + r))}`;
   const plot = html("div", {
     class: "plot",
     tabindex: 0,
@@ -73,7 +88,10 @@ function rankGrid(data, layout, first) {
     const part = layout.pending.length
       ? `, part ${coordinate(layout.pending, current) + 1} of ${ways(layout.pending)} of a ${layout.reduction}`
       : "";
-    fill(readout, `Rank ${first + current} holds ${sharing ? sliceOf(layout, current) + part : "nothing"}`);
+    fill(
+      readout,
+      `Rank ${first + current} holds ${sharing ? sliceOf(layout, current) + part : "nothing"}`,
+    );
   }
 
   function draw(width) {
@@ -82,13 +100,25 @@ function rankGrid(data, layout, first) {
       sliceAt.has(rank) ? colours[sliceAt.get(rank) % colours.length] : "#8888",
     );
     const label = (rank) =>
-      svg("text", { x: cells.x(rank) + cells.w / 2, y: cells.y(rank) + cells.h / 2 + 4, "text-anchor": "middle" }, first + rank);
+      svg(
+        "text",
+        {
+          x: cells.x(rank) + cells.w / 2,
+          y: cells.y(rank) + cells.h / 2 + 4,
+          "text-anchor": "middle",
+        },
+        first + rank,
+      );
     const height = cells.height + 2;
     const picture = svg(
       "svg",
       { width, height, viewBox: `-1 -1 ${width} ${height}` },
-      [...byColour].map(([colour, ranks]) => svg("path", { fill: colour, d: ranks.map(cells.box).join("") })),
-      cells.h >= 14 && cells.w >= 8 * String(first + stageDevices).length && range(stageDevices).map(label),
+      [...byColour].map(([colour, ranks]) =>
+        svg("path", { fill: colour, d: ranks.map(cells.box).join("") }),
+      ),
+      cells.h >= 14 &&
+        cells.w >= 8 * String(first + stageDevices).length &&
+        range(stageDevices).map(label),
       cursor,
     );
     fill(plot, picture);
@@ -107,7 +137,12 @@ function rankGrid(data, layout, first) {
 
   const listed = slices.slice(0, slices.length > colours.length ? 3 : colours.length);
   const entry = (ranks, i) =>
-    html("li", { style: `--series:${colours[i]}` }, html("code", {}, sliceOf(layout, ranks[0])), named(ranks));
+    html(
+      "li",
+      { style: `--series:${colours[i]}` },
+      html("code", {}, sliceOf(layout, ranks[0])),
+      named(ranks),
+    );
   const legend = html("ul", { class: "legend" }, listed.map(entry));
   const rest = `${count(slices.length - listed.length)} more slices; the colours repeat. Point at a rank.`;
   fill(readout, slices.length > listed.length && rest);

@@ -12,8 +12,18 @@ const LARGEST_COLUMNS = [
 
 function table(columns, rows, heading = (column) => html("th", aligned(column), column.title)) {
   const content = ({ key, spell, cell }, row) => cell?.(row) ?? spell?.(row[key]) ?? row[key];
-  const line = (row) => html("tr", {}, columns.map((column) => html("td", aligned(column), content(column, row))));
-  return html("table", {}, html("thead", {}, html("tr", {}, columns.map(heading))), html("tbody", {}, rows.map(line)));
+  const line = (row) =>
+    html(
+      "tr",
+      {},
+      columns.map((column) => html("td", aligned(column), content(column, row))),
+    );
+  return html(
+    "table",
+    {},
+    html("thead", {}, html("tr", {}, columns.map(heading))),
+    html("tbody", {}, rows.map(line)),
+  );
 }
 
 function aligned(column) {
@@ -23,7 +33,10 @@ function aligned(column) {
 /** The slowest rows come first. Returns a function that keeps those with all the given words. */
 function searchableTable(element, title, columns, rows) {
   const texts = new Map(
-    rows.map((row) => [row, [...columns.map(({ key }) => row[key]), ...row.names].join(" ").toLowerCase()]),
+    rows.map((row) => [
+      row,
+      [...columns.map(({ key }) => row[key]), ...row.names].join(" ").toLowerCase(),
+    ]),
   );
   let [matching, limit, sortKey, direction] = [rows, ROWS_AT_FIRST, "seconds", -1];
 
@@ -34,22 +47,41 @@ function searchableTable(element, title, columns, rows) {
       draw();
       element.querySelector("[aria-sort] button").focus();
     }
-    const order = column.key === sortKey && { "aria-sort": direction > 0 ? "ascending" : "descending" };
-    return html("th", { ...aligned(column), ...order }, html("button", { class: "link", onclick: sort }, column.title));
+    const order = column.key === sortKey && {
+      "aria-sort": direction > 0 ? "ascending" : "descending",
+    };
+    return html(
+      "th",
+      { ...aligned(column), ...order },
+      html("button", { class: "link", onclick: sort }, column.title),
+    );
   }
 
   function extend() {
     limit *= 10;
     draw();
-    (element.querySelector(".more") ?? element.querySelector("[aria-sort] button")).focus({ preventScroll: true });
+    (element.querySelector(".more") ?? element.querySelector("[aria-sort] button")).focus({
+      preventScroll: true,
+    });
   }
 
   function draw() {
     const compare = (a, b) => (a > b) - (a < b);
-    const shown = matching.toSorted((a, b) => direction * compare(a[sortKey], b[sortKey])).slice(0, limit);
+    const shown = matching
+      .toSorted((a, b) => direction * compare(a[sortKey], b[sortKey]))
+      .slice(0, limit);
     fill(
       element,
-      html("h3", {}, title, html("small", { "aria-live": "polite" }, ` ${count(shown.length)} of ${count(matching.length)}`)),
+      html(
+        "h3",
+        {},
+        title,
+        html(
+          "small",
+          { "aria-live": "polite" },
+          ` ${count(shown.length)} of ${count(matching.length)}`,
+        ),
+      ),
       shown.length > 0 && html("div", { class: "scrolls" }, table(columns, shown, heading)),
       matching.length > limit && html("button", { class: "more", onclick: extend }, "Show more"),
     );
@@ -63,7 +95,8 @@ function searchableTable(element, title, columns, rows) {
 }
 
 function tablesView(section, { ops, collectives, links }, goTo) {
-  const linked = ({ name, op }) => (op === null ? name : html("button", { class: "link", onclick: () => goTo(op) }, name));
+  const linked = ({ name, op }) =>
+    op === null ? name : html("button", { class: "link", onclick: () => goTo(op) }, name);
   const opColumns = [
     { title: "Op", key: "name", cell: linked },
     { title: "Kind", key: "kind" },
@@ -86,7 +119,12 @@ function tablesView(section, { ops, collectives, links }, goTo) {
   const collectiveRows = collectives.map((one) => ({ ...one, link: links[one.link] }));
   const filters = [
     searchableTable(section.querySelector("#ops"), "Ops", opColumns, opRows),
-    searchableTable(section.querySelector("#collectives"), "Collectives", collectiveColumns, collectiveRows),
+    searchableTable(
+      section.querySelector("#collectives"),
+      "Collectives",
+      collectiveColumns,
+      collectiveRows,
+    ),
   ];
   section.querySelector("#filter").addEventListener("input", (event) => {
     for (const filter of filters) filter(event.target.value.toLowerCase().split(/\s+/));

@@ -28,7 +28,9 @@ function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
 
   /** In half pixels, so that tasks which are too thin to see are sampled evenly. */
   function span({ start, seconds }) {
-    return [start, start + seconds].map((time) => Math.round(2 * clamp(x(time), x.start, x.stop)) / 2);
+    return [start, start + seconds].map(
+      (time) => Math.round(2 * clamp(x(time), x.start, x.stop)) / 2,
+    );
   }
 
   function draw() {
@@ -39,7 +41,8 @@ function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
     stages.forEach((tasks, i) => {
       const top = 1 + i * lane;
       paths.bubble.push(box(x.start, top, x.stop - x.start, height));
-      if (i % Math.ceil(14 / lane) === 0) labels.push(svg("text", { x: 0, y: top + height / 2 + 4 }, `stage ${i}`));
+      if (i % Math.ceil(14 / lane) === 0)
+        labels.push(svg("text", { x: 0, y: top + height / 2 + 4 }, `stage ${i}`));
       for (const task of tasks) {
         const [left, right] = span(task);
         if (right === left) continue;
@@ -48,15 +51,42 @@ function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
         (paths[task.series] ??= []).push(box(left, top, length, height - band));
         paths.communication.push(box(left, top + height - band, length, band));
         const text = task.microBatch ?? task.title.split(" ")[0];
-        if (length > 4 + 6 * (text.length ?? digits) && height - band > 12 && task.series !== "once") {
-          const place = { x: left + length / 2, y: top + (height - band) / 2 + 4, "text-anchor": "middle" };
-          labels.push(svg("text", { class: task.series === "backward" ? "on-dark" : "on-light", ...place }, text));
+        if (
+          length > 4 + 6 * (text.length ?? digits) &&
+          height - band > 12 &&
+          task.series !== "once"
+        ) {
+          const place = {
+            x: left + length / 2,
+            y: top + (height - band) / 2 + 4,
+            "text-anchor": "middle",
+          };
+          labels.push(
+            svg(
+              "text",
+              { class: task.series === "backward" ? "on-dark" : "on-light", ...place },
+              text,
+            ),
+          );
         }
       }
     });
-    const shapes = Object.entries(paths).map(([series, d]) => svg("path", { class: `series ${series}`, d: d.join("") }));
+    const shapes = Object.entries(paths).map(([series, d]) =>
+      svg("path", { class: `series ${series}`, d: d.join("") }),
+    );
     cursor.removeAttribute("d");
-    fill(plot, svg("svg", { width, height: bottom + 22 }, shapes, labels, timeAxis(x, bottom), cursor, brush));
+    fill(
+      plot,
+      svg(
+        "svg",
+        { width, height: bottom + 22 },
+        shapes,
+        labels,
+        timeAxis(x, bottom),
+        cursor,
+        brush,
+      ),
+    );
   }
 
   function look(start, length) {
@@ -84,8 +114,13 @@ function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
     const [left, right] = span(task);
     cursor.setAttribute("d", box(left, 1 + stage * lane, right - left, height));
     const which = task.microBatch === null ? "" : `, micro-batch ${task.microBatch}`;
-    const exposed = task.exposed ? `, of which ${duration(task.exposed)} is exposed communication` : "";
-    fill(readout, `Stage ${stage}, ${task.title}${which}: starts at ${duration(task.start)} and takes ${duration(task.seconds)}${exposed}.`);
+    const exposed = task.exposed
+      ? `, of which ${duration(task.exposed)} is exposed communication`
+      : "";
+    fill(
+      readout,
+      `Stage ${stage}, ${task.title}${which}: starts at ${duration(task.start)} and takes ${duration(task.seconds)}${exposed}.`,
+    );
   }
 
   function pointAt(next, time = stages[stage][position]?.start) {
@@ -128,8 +163,15 @@ function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
     button.addEventListener("click", () => zoom(Number(button.dataset.zoom)));
   }
 
-  const present = new Set([...kinds.map(([series]) => series), "communication", stages.length > 1 && "bubble"]);
+  const present = new Set([
+    ...kinds.map(([series]) => series),
+    "communication",
+    stages.length > 1 && "bubble",
+  ]);
   const legend = Object.entries(SERIES).filter(([series]) => present.has(series));
-  fill(section.querySelector(".legend"), legend.map(([series, name]) => html("li", { class: series }, name)));
+  fill(
+    section.querySelector(".legend"),
+    legend.map(([series, name]) => html("li", { class: series }, name)),
+  );
   onWidth(plot, draw);
 }
