@@ -76,7 +76,7 @@ def as_text(planned: Planned, tokens: float | None = None) -> str:
         (
             op["name"],
             op["op"],
-            _cuts(op["strategy"]),
+            cuts_text(op["strategy"]),
             op["origin"],
             op["source"],
             op.get("note", ""),
@@ -84,14 +84,14 @@ def as_text(planned: Planned, tokens: float | None = None) -> str:
         for op in plan["ops"]
     )
     rows = [(name, *rest) for name, rest, _ in _folded((row[0], row[1:], 0) for row in ops)]
-    lines += _table(("op", "kind", "strategy", "origin", "source", ""), rows)
+    lines += table(("op", "kind", "strategy", "origin", "source", ""), rows)
     moves = _folded(
         (c["op"], (c["kind"], c["phase"], str(c["group_size"]), c["reason"]), c["bytes"])
         for c in plan["collectives"]
     )
     rows = [(kind, op, phase, group, size(n), why) for op, (kind, phase, group, why), n in moves]
     header = ("collective", "op", "phase", "group", "bytes", "reason")
-    lines += ["", *(_table(header, rows) if rows else ["No collectives."]), ""]
+    lines += ["", *(table(header, rows) if rows else ["No collectives."]), ""]
     return "\n".join([*lines, *_summary(planned, plan)])
 
 
@@ -139,7 +139,7 @@ def _likely(ends: Sequence[float] | None, spelled: Callable[[float], str]) -> st
     return f" (likely {spelled(ends[0])} to {spelled(ends[1])})" if ends else ""
 
 
-def _cuts(strategy: list[list[int]]) -> str:
+def cuts_text(strategy: list[list[int]]) -> str:
     return " ".join(f"({','.join(map(str, cuts))})" for cuts in strategy)
 
 
@@ -166,7 +166,7 @@ def _folded(
         yield head + label + tail, rest, sum(amount for _, amount in members)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return [
         "  ".join(

@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from shardsim.api.describe import as_dict, as_summary, as_text
+from shardsim.api.explain import explanations
+from shardsim.api.keep import strategy_text
 from shardsim.api.notebook import as_html
 from shardsim.api.request import Setup, setup_for
 from shardsim.api.tracing import Traced, abstract
@@ -15,6 +17,7 @@ from shardsim.common.tensor import Tensor
 from shardsim.common.tree import tensors_in, with_tensors
 from shardsim.dtypes import Array
 from shardsim.errors import LimitError, ShapeError
+from shardsim.files.text import write_text
 from shardsim.graph.ir import Graph, Spec
 from shardsim.graph.source import user_line
 from shardsim.graph.trace import as_value, data_of
@@ -43,6 +46,14 @@ class Plan:
     def to_text(self, tokens: float | None = None) -> str:
         return as_text(self._planned, tokens)
 
+    def explain(self, op: str = "*") -> list[dict[str, Any]]:
+        """For each op of this name or pattern, its other cuts and what each would cost."""
+        return explanations(self._planned, op)
+
+    def save(self, path: str | Path) -> None:
+        """Write a strategy file on which semi_auto gives this plan again."""
+        write_text(path, strategy_text(self._planned))
+
     def __str__(self) -> str:
         return as_text(self._planned)
 
@@ -66,16 +77,18 @@ class Plan:
         workers = start_workers(program, backend, actors, address, timeout)
         constants = list(map(data_of, graph.constants))
         self._session = Session(program, list(graph.reads), workers, constants)
-        self._backend = backend
+        self._backend, self._placement = backend, (actors, address, timeout)
         return self._session
 
     def run(self, *inputs: Any, backend: str | None = None) -> Any:
         """What the net returns, as whole tensors. If it updates parameters, this is one step."""
         arrays = self._arrays(inputs)
         backend = backend or self._backend or self._setup.backend
-        session = (
-            self._session if self._session and backend == self._backend else self.start(backend)
-        )
+        session = self._session
+        if not session or backend != self._backend:
+            session = self.start(backend)
+        elif session.workers.is_lost:  # state that was not loaded anew will say that it is gone
+            session = self.start(backend, *self._placement)
         graph = self._planned.graph
         arrays += [produce() for produce in graph.feeds.values()]
         outputs = session.run(arrays, [y.spec for y in graph.outputs])

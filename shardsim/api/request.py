@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from shardsim import context
+from shardsim.api.keep import check_model
 from shardsim.api.tracing import Traced, abstract, trace_net
 from shardsim.common.tree import tensors_in
 from shardsim.cost.cluster import Cluster, load_cluster
 from shardsim.cost.model import Costs
 from shardsim.cost.software import Software, load_software
 from shardsim.errors import ArgumentError, ArgumentTypeError, PlanError, StrategyError
-from shardsim.files.documents import suggest
-from shardsim.files.strategies import load_strategies
+from shardsim.files import bundled
+from shardsim.files.documents import Source, suggest
+from shardsim.files.strategies import StrategyFile, load_strategies
 from shardsim.files.units import parse_bytes
 from shardsim.graph.ir import Graph
 from shardsim.planner.options import Admits, Mode, Options
@@ -60,6 +62,8 @@ class Setup:
                 recompute=_recomputation(parallel, request.costs.software),
                 recomputes_all=request.costs.software.recomputes_all,
             )
+        if file:
+            check_model(file, traced.graph)
         if file and (unused := file.unused()):
             names = [name for name, node in traced.graph.named_nodes() if not node.parent]
             hint = suggest(unused[0], list(dict.fromkeys(names))[:200])
@@ -104,6 +108,8 @@ def setup_for(
     devices = settings.device_num if devices is None else devices
     devices = 1 if own_mode == "stand_alone" else devices
     keys = Parallel.of(parallel or {})
+    if strategy and devices != 1 and own_mode != "data_parallel":
+        keys = _with_keys_of(strategy, keys, devices)
     if own_mode != "data_parallel":
         if settings.pipeline_stages > 1 and keys.pp is None:
             schedule = keys.schedule or settings.pipeline_scheduler
@@ -137,6 +143,24 @@ def setup_for(
 
 
 _costs = lru_cache(maxsize=32)(Costs)  # one object per machine, so that its prices stay cached
+
+
+def _with_keys_of(strategy: str | Path, given: Parallel, devices: int) -> Parallel:
+    """A plan that was kept brings its own keys."""
+    source = Source(bundled.find("strategies", strategy))
+    file = source.check(StrategyFile)
+    try:
+        own = Parallel.of(file.parallel).given
+    except ArgumentError as error:
+        raise source.error(["parallel"], str(error)) from None
+    asked = {"devices": devices, **given.given}
+    for key, value in {"devices": file.devices or devices, **own}.items():
+        if asked.get(key, value) != value:
+            raise StrategyError(
+                f"{source.place([key] if key == 'devices' else ['parallel', key])}: the plan has "
+                f"{key}={value}, but {key}={asked[key]} is asked for. Make them agree, or plan anew."
+            )
+    return replace(given, **own)
 
 
 def _recomputation(parallel: Parallel, software: Software) -> str:

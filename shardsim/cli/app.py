@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from shardsim.cli import calibrate, check, execute, export, init, listing, plan, report, run, schema
+from shardsim.cli import (
+    calibrate,
+    check,
+    compare,
+    execute,
+    export,
+    init,
+    listing,
+    plan,
+    report,
+    run,
+    schema,
+    sweep,
+)
 from shardsim.errors import PlanError, RunError, ShardsimError
 
 app = typer.Typer(
@@ -21,6 +34,8 @@ app = typer.Typer(
 app.command("run")(run.command)
 app.command("plan")(plan.command)
 app.command("check")(check.command)
+app.command("compare")(compare.command)
+app.command("sweep")(sweep.command)
 app.command("report")(report.command)
 app.command("export")(export.command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute.command)

@@ -50,6 +50,10 @@ SetOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+TimeLimitOption = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", min=0, help="Then take the best plan so far, with its bound."),
+]
 BackendOption = Annotated[
     Backend, typer.Option(help="Ray actors, or this process.", case_sensitive=False)
 ]

@@ -4,9 +4,13 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
+
+_QUIET_SECONDS = 3
+_ERASE = "\r\x1b[K"
 
 
 @contextmanager
@@ -26,6 +30,24 @@ def stdout_to_stderr(enabled: bool) -> Iterator[None]:
         stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Shows news on standard error once work lasts: in place on a terminal, else now and then."""
+    is_terminal, due = sys.stderr.isatty(), time.monotonic() + _QUIET_SECONDS
+
+    def report(news: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + (0.1 if is_terminal else _QUIET_SECONDS)
+            line = f"{_ERASE}{news}" if is_terminal else f"{news}\n"
+            print(line, end="", file=sys.stderr, flush=True)
+
+    try:
+        yield report
+    finally:
+        print(_ERASE * is_terminal, end="", file=sys.stderr, flush=True)
 
 
 def print_json(document: Any) -> None:

@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
-from shardsim.cli.options import JobArgument, JsonOption, SetOption, Target, opened
-from shardsim.cli.output import print_json
+from shardsim.cli.options import JobArgument, JsonOption, SetOption, Target, TimeLimitOption, opened
+from shardsim.cli.output import print_json, progress
+from shardsim.errors import ArgumentError
 
 
 def command(
@@ -25,20 +26,51 @@ def command(
         Target | None,
         typer.Option("--for", help="Plan only what it can express.", case_sensitive=False),
     ] = None,
+    top: Annotated[
+        int,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=100,
+            help="Also list the N best plans found.",
+            show_default=False,
+        ),
+    ] = 0,
+    explain: Annotated[
+        str | None, typer.Option(metavar="OP", help="Also show what its other cuts would cost.")
+    ] = None,
+    time_limit: TimeLimitOption = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Keep the plan as a strategy file."),
+    ] = None,
 ) -> None:
     """Print a job's plan, with its estimated time and memory."""
-    with opened(job, overrides, as_json) as workload:
+    with opened(job, overrides, as_json) as workload, progress() as report:
+        if (top or time_limit is not None) and not workload.job.parallel.mode.startswith("auto"):
+            raise ArgumentError(
+                "--top and --time-limit are about the search. Add --set parallel.mode=auto."
+            )
+        search = {"top": top, "time_limit": time_limit, "progress": report}
         if target:
             from shardsim.jobs.exporting import export
 
-            plan = export(workload, target.value).plan
+            plan = export(workload, target.value, **search).plan
         else:
-            plan = workload.plan()
+            plan = workload.plan(**search)
     if trace:
         from shardsim.report import write_trace
 
         write_trace(plan, trace, workload.job.name)
+    ranking = [contender._asdict() for contender in plan._planned.contenders[:top]]
+    explained = [] if explain is None else plan.explain(explain)
+    if output:
+        plan.save(output)
     if as_json:
-        print_json(plan.to_dict(tokens))
+        asked = {"top": ranking, "explain": explained}
+        print_json(plan.to_dict(tokens) | {key: own for key, own in asked.items() if own})
     else:
-        print(plan.to_text(tokens))
+        from shardsim.api.explain import explanation_text, ranking_text
+
+        parts = [ranking_text(ranking)] if ranking else []
+        print(plan.to_text(tokens), *parts, *map(explanation_text, explained), sep="\n\n")

@@ -1,10 +1,8 @@
 """Planning a job for another framework, and writing the plan in that framework's terms."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardsim.api.plan import Plan, plan_for
-from shardsim.api.request import setup_for
-from shardsim.api.tracing import abstract
 from shardsim.interop.targets.dtensor import DTensor
 from shardsim.interop.targets.jax import Jax
 from shardsim.interop.targets.megatron import Megatron
@@ -22,10 +20,10 @@ class Export(NamedTuple):
     notes: list[str]
 
 
-def export(workload: Workload, name: str) -> Export:
+def export(workload: Workload, name: str, **search: Any) -> Export:
     """In auto mode, only what the target can express is searched. Else the plan is the job's."""
     job = workload.job
-    setup = setup_for(workload.step, abstract(workload.specs), **job.plan_options())
+    setup = workload.setup(**search)
     request, batch = setup.request, workload.specs[0].shape[0]
     keys = request.parallel.given
     target = TARGETS[name](workload.net, request.devices, keys, dict(job.train), batch)

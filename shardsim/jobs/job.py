@@ -53,7 +53,7 @@ class Job:
         # One device ignores strategies, so that any job can be tried there.
         strategy = parallel.strategy if parallel.devices > 1 else None
         keys = parallel.model_dump(exclude=own_keywords, exclude_unset=True)
-        if parallel.pp and parallel.mode.startswith("semi_auto"):
+        if parallel.pp and not strategy and parallel.mode.startswith("semi_auto"):
             keys.setdefault("dp", 1)  # in Python, pp alone leaves each stage to the strategies
         return {
             "devices": parallel.devices,

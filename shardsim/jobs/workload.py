@@ -1,10 +1,13 @@
 """What a job trains: a net with its loss, its optimizer and its batches."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from shardsim import dtypes, nn
-from shardsim.api.plan import Plan, plan
+from shardsim.api.plan import Plan, plan_for
+from shardsim.api.request import Setup, setup_for
+from shardsim.api.tracing import abstract
 from shardsim.dtypes import Array
 from shardsim.graph.ir import Spec
 from shardsim.jobs.data import Batches, DataFiles, Input, random_batch
@@ -49,9 +52,14 @@ class Workload:
             target[:] = arrays[0].reshape(len(target), -1)[:, : self.inputs[-1].below].argmax(1)
         return (*arrays, target)
 
-    def plan(self) -> Plan:
+    def setup(self, **search: Any) -> Setup:
+        """`search` holds fields of the `Request` that no job file has, such as `time_limit`."""
+        setup = setup_for(self.step, abstract(self.specs), **self.job.plan_options())
+        return replace(setup, request=replace(setup.request, **search))
+
+    def plan(self, **search: Any) -> Plan:
         """The plan of one training step."""
-        return plan(self.step, *self.specs, **self.job.plan_options())
+        return plan_for(self.setup(**search))
 
 
 def classification(

@@ -37,6 +37,7 @@ class Planned:
     options: Options
     assignment: Assignment
     program: Program
+    decided: dict[Node, Sharding] = field(default_factory=dict)  # by a strategy or the search
     search: Certificate | None = None
     parallel: dict[str, Any] = field(default_factory=dict)  # the job keys that apply
     contenders: list[Contender] = field(default_factory=list)  # fastest first, so this plan
@@ -69,4 +70,4 @@ def realise(
     assignment = assign(graph, options, given, searched)  # every node has cuts
     lowered = lower(graph, assignment, options)  # kernels on shards, and transfers between them
     program = assemble(graph, lowered, options)  # stages, micro-batches and their order
-    return Planned(graph, options, assignment, program)
+    return Planned(graph, options, assignment, program, searched | given)

@@ -8,7 +8,7 @@ from math import inf
 from statistics import median
 from typing import NamedTuple
 
-from shardsim.errors import PlanError, StrategyError
+from shardsim.errors import PlanError
 from shardsim.graph.ir import Graph
 from shardsim.planner.plan import Certificate, Contender, Planned, make_plan, realise
 from shardsim.planner.request import Parallel, Request, keys_of
@@ -116,13 +116,12 @@ class _Contest:
         except PlanError as error:
             self._refusal = self._refusal or error
             return False
-        if self.request.admits_outer:
-            planned = next(iter(self._by_keys(leaf.keys)), planned)
         self.scored.append(_Scored(planned, leaf.objective, leaf.keys))
         if not planned.fits:
             limit = self.request.memory_limit
             self._ratios.append(min(leaf.nbytes / planned.estimate.peak_bytes, 1))
-            self.search.retry(leaf, min(limit * self._ratios[-1], leaf.nbytes * 0.99))
+            if not self.request.admits_outer:  # where other cuts are to be had
+                self.search.retry(leaf, min(limit * self._ratios[-1], leaf.nbytes * 0.99))
             if len(self._ratios) > 1:
                 self.search.limit = min(self.search.limit, limit * median(self._ratios))
         return planned.fits
@@ -130,46 +129,33 @@ class _Contest:
     def _try_hints(self) -> None:
         """The model's own strategies replace the best plan's cuts, if they are as fast."""
         best = min(self.fitting, key=lambda one: one.planned.estimate.step_seconds, default=None)
-        if best and best.keys.tp and self.space.plain.has_hints:
+        if best and best.keys.tp and self.space.plain.has_hints and not self.request.admits_outer:
             seconds = best.planned.estimate.step_seconds * (1 + 1e-9)
-            for planned in self._by_keys(best.keys):
-                if planned.fits and planned.estimate.step_seconds <= seconds:
-                    self.scored[self.scored.index(best)] = best._replace(planned=planned)
+            hinted = self._if_admitted(best.keys)
+            if hinted and hinted.fits and hinted.estimate.step_seconds <= seconds:
+                self.scored[self.scored.index(best)] = best._replace(planned=hinted)
 
     def _try_default(self) -> None:
         """What semi_auto would do with the given keys, unless its weights alone cannot fit."""
         keys, weights = self.space.keys, self.space.plain.terms.weights.items()
         state = sum(weight.reads[0].value.size * weight.state_bytes * n for weight, n in weights)
-        ways = (
-            self.request.devices
-            if keys.zero_stage
-            else (keys.tp or 1) * (keys.pp or 1) * (keys.ep or 1)
-        )
-        if self.certified[0] < inf and state / ways <= self.request.memory_limit:
-            for planned in self._by_keys(keys):
-                if not any(_is_same(planned, other.planned) for other in self.scored):
-                    self.scored.append(_Scored(planned, None, keys))
+        ways = (keys.tp or 1) * (keys.pp or 1) * (keys.ep or 1)
+        may_fit = keys.zero_stage or state / ways <= self.request.memory_limit
+        planned = self._if_admitted(keys) if may_fit and self.certified[0] < inf else None
+        if planned and not any(_is_same(planned, other.planned) for other in self.scored):
+            self.scored.append(_Scored(planned, None, keys))
 
-    def _by_keys(self, keys: Parallel) -> list[Planned]:
-        """The plan of semi_auto, if these keys give one."""
-        model = self.space.model(keys.recompute)
+    def _if_admitted(self, keys: Parallel) -> Planned | None:
+        """The plan of semi_auto, if these keys give one and the request's filters let it pass."""
         try:
-            options = self.space.options(keys)
-            if not self.space.admits(keys):
-                return []
-            planned = make_plan(model.graph, replace(options, mode="semi_auto"))
-        except StrategyError:
-            raise
+            planned = _by_keys(self.space, keys) if self.space.admits(keys) else None
         except PlanError:
-            return []
-        shardings, origins = planned.assignment.shardings, planned.assignment.origins
-        ours = [node for node in model.terms.ops if origins[node] in ("default", "search")]
-        if options.admits and not all(options.admits(node, shardings[node]) for node in ours):
-            return []
-        origins.update(dict.fromkeys(ours, "search"))
-        planned.options = replace(planned.options, mode="auto")
-        planned.parallel = keys_of(planned.options, keys)
-        return [planned]
+            return None
+        if planned and (admits := self.request.admits):
+            shardings, origins = planned.assignment.shardings, planned.assignment.origins
+            if not all(admits(n, shardings[n]) for n in origins if origins[n] == "search"):
+                return None
+        return planned
 
 
 def _is_same(ours: Planned, theirs: Planned) -> bool:
@@ -181,8 +167,21 @@ def _is_same(ours: Planned, theirs: Planned) -> bool:
 
 def _realised(space: Space, leaf: Leaf) -> Planned:
     model, options = space.model(leaf.keys.recompute), space.options(leaf.keys)
+    if space.request.admits_outer:
+        return _by_keys(space, leaf.keys)
     planned = realise(model.graph, options, model.given(options), leaf.cuts)
     planned.parallel = keys_of(options, leaf.keys)
+    return planned
+
+
+def _by_keys(space: Space, keys: Parallel) -> Planned:
+    """The plan that semi_auto makes of these keys."""
+    model = space.model(keys.recompute)
+    planned = make_plan(model.graph, replace(space.options(keys), mode="semi_auto"))
+    origins = planned.assignment.origins
+    origins.update((node, "search") for node in model.terms.ops if origins[node] == "default")
+    planned.options = replace(planned.options, mode="auto")
+    planned.parallel = keys_of(planned.options, keys)
     return planned
 
 

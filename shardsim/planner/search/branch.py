@@ -218,6 +218,8 @@ class Search:
                 found.append(
                     _Prospect({**schedule, "zero_stage": stage}, pipeline, seconds, nbytes)
                 )
+        if not space.request.admits_outer:
+            return found
         return [own for own in found if space.admits(replace(branch, **own.keys))]
 
     def _solve(

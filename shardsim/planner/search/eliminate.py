@@ -68,6 +68,14 @@ class Network:
         start, first, last, stride = self._addresses
         return start + choices[first] * stride + choices[last]
 
+    def changes(self, costs: Array) -> list[Array]:
+        """Per variable, what each choice adds to the first while all others keep their first."""
+        found = [self.table(costs, v).copy() for v in range(len(self.sizes))]
+        for a, b in self.scopes[len(self.sizes) :]:
+            found[a] += self.table(costs, a, b)[:, 0]
+            found[b] += self.table(costs, a, b)[0]
+        return [own - own[0] for own in found]
+
     def floor(self, costs: Array) -> Array:
         """The sum of each table's least entry: a bound that needs no search."""
         return np.minimum.reduceat(costs, self._addresses[0], axis=-1).sum(-1)

@@ -73,5 +73,5 @@ class Floors:
                 own[-1] * terms.at_once(weight),
             )
             for total, amount in zip(totals, amounts, strict=True):
-                total[not terms.is_in_block(node)] += amount
+                total[not terms.is_in_block(node)] += float(amount)
         return Storage(*totals)

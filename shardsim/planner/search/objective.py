@@ -7,6 +7,8 @@ The same sums serve both, so that a bound cannot drift away from what it bounds.
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from shardsim.cost.software import Software
 from shardsim.planner.options import Options
 from shardsim.planner.search.pipeline import Pipeline
@@ -90,9 +92,9 @@ def holding(weight: Weight, whole: Amount, part: Amount, options: Options) -> tu
     in_passes, in_update = state + copies + summed * wide, state
     if is_trained:
         if software.persistent_buffers:
-            in_passes = state + copies + whole * wide
+            in_passes = state + copies + np.maximum(whole * wide, part * weight.itemsize)
         in_update = in_passes if software.persistent_buffers else state + part * weight.itemsize
-        in_update = in_update + state * (not software.updates_in_place)
+        in_update = in_update + state * (not software.in_place)
         if (options.mesh.dp * options.mesh.cp if options.mesh else options.stage_devices) > 1:
             in_update = in_update + whole * (wide * software.staging)
     gathered = whole * is_scattered * (narrow * (1 + is_trained) * (zero_stage == 3))

@@ -78,6 +78,7 @@ class Space:
         is_meshed = any(
             (keys.dp, keys.tp, keys.cp, keys.ep, keys.sequence_parallel, keys.tp_overlap)
         )
+        is_meshed = is_meshed or bool(self.request.admits_outer)
         degrees = prod(n or 1 for n in (keys.dp, keys.tp, keys.cp, keys.pp))
         if self.request.devices % degrees or None not in (keys.dp, keys.tp, keys.cp, keys.pp):
             self.options(keys)  # which says what is wrong with them, if anything is

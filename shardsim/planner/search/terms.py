@@ -71,7 +71,7 @@ class _Tally:
 
 class Terms:
     def __init__(self, graph: Graph, software: Software) -> None:
-        self._spare = software.workspace / software.activation_factor
+        self._spare = 4 * software.workspace / software.activation_factor  # bytes per element
         self.graph, self.dimensions = graph, Dimensions(graph, 1)
         self.ops: list[Node] = []
         self.variables: dict[Node, int] = {}  # of every node that has cuts, parents first
@@ -163,7 +163,8 @@ class Terms:
         found = []
         for i, ports in enumerate([*sets, self._working_set(self.graph.nodes)]):
             found += [Held(port, 1, i == 0) for port in ports]
-            found += [Held(max(ports, key=_bytes), self._spare, i == 0)] if ports else []
+            if largest := max(ports, key=lambda port: port.value.size, default=None):
+                found.append(Held(largest, self._spare / largest.value.dtype.itemsize, i == 0))
         return found
 
     @cached_property

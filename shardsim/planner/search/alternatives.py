@@ -1,0 +1,51 @@
+"""What each op of a plan would cost if it alone were cut differently."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsim.graph.ir import Node
+from shardsim.layout import axes as ax
+from shardsim.planner.plan import Planned
+from shardsim.planner.search.candidates import Candidates
+from shardsim.planner.search.pipeline import Layers
+from shardsim.planner.search.problem import Problem
+from shardsim.planner.search.terms import Terms
+from shardsim.planner.sharding import Sharding
+
+
+class Alternative(NamedTuple):
+    """Its figures are changes to a step of the plan, by the search's additive model."""
+
+    sharding: Sharding
+    seconds: float
+    compute_seconds: float  # the part of `seconds` that is not communication or the update
+    nbytes: float
+
+
+def alternatives(planned: Planned) -> dict[Node, list[Alternative]]:
+    """The op's own cuts first, then its other candidates by rising time."""
+    options = planned.options
+    terms = Terms(planned.graph, options.costs.software)
+    if not terms.ops:
+        return {}
+    candidates = []
+    for node, others in zip(terms.ops, Candidates(terms).of(options, {}), strict=True):
+        own = planned.assignment.shardings[node]
+        own = Sharding(tuple(map(ax.in_space, own.axes)), own.devices)
+        candidates.append(list(dict.fromkeys([own, *(others if options.is_planned else ())])))
+    problem = Problem(terms, options, candidates)
+    network, pipeline = problem.network, Layers(terms, options.costs).pipeline(options)
+    memory = problem.memory(options, pipeline)
+    now = memory[:, network.entries(np.zeros(len(candidates), np.int64))].sum(1)
+    seconds, computing, *nbytes = map(
+        network.changes,
+        (problem.seconds(options, pipeline), problem.kernels * pipeline.stretch, *memory),
+    )
+    found = {}
+    for v, node in enumerate(terms.ops):
+        peaks = np.max([held + own[v] for held, own in zip(now, nbytes, strict=True)], axis=0)
+        figures = (x.tolist() for x in (seconds[v], computing[v], peaks - now.max()))
+        first, *rest = map(Alternative, candidates[v], *figures)
+        found[node] = [first, *sorted(rest, key=lambda other: other.seconds)]
+    return found
