@@ -69,6 +69,12 @@ def test_a_training_step_agrees(keywords):
     assert report.ok and report.compared > 80, str(report)
 
 
+def test_a_searched_forward_pass_in_micro_batches_gets_its_gradients():
+    keywords = {"devices": 3, "mode": "auto", "parallel": {"micro_batch": 1}}
+    report = ms.verify(nn.Dense(8, 8), normal(7, 8), **keywords)
+    assert report.ok and not report.findings and report.compared > 4
+
+
 def test_a_model_with_its_own_micro_batches():
     net = blocks(2)
     loss = nn.PipelineCell(nn.WithLossCell(net, nn.MSELoss()), 3)
