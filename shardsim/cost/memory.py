@@ -107,7 +107,8 @@ def _additions(stage: StageMemory, costs: Costs) -> tuple[Array, Array, Array]:
             if isinstance(one, Transfer) and one.inputs[0].role == "gradient":
                 elements = one.inputs[0].layout.shard_size
                 reduced[one.move.kind] += elements * transfer_itemsize(one, costs)
-        gradients = max(top["gradient"], *(reduced[kind] for kind in REDUCING))
+        accumulated = stage.before[:, ROLES.index("gradient")].max()
+        gradients = max(accumulated, *(reduced[kind] for kind in REDUCING))
         floor |= {"weight": top["weight"], "gradient": gradients}
     additions = [
         (reduced["AllReduce"], largest, 0, 0),
