@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from shardsim.cli.options import JobArgument, SetOption, opened
+from shardsim.cli.output import progress
 
 
 def command(
@@ -17,7 +18,8 @@ def command(
     """Write a job's plan as one self-contained page."""
     from shardsim.report import write_report
 
-    with opened(job, overrides) as workload:
-        path = output or Path(f"{workload.job.name}.html")
-        write_report(workload.plan(), path, workload.job.name)
+    with opened(job, overrides) as workload, progress() as show:
+        plan = workload.plan(progress=show)
+    path = output or Path(f"{workload.job.name}.html")
+    write_report(plan, path, workload.job.name)
     print(f"Wrote {path}")

@@ -44,7 +44,7 @@ def bottleneck(ledger: Ledger) -> Bottleneck:
     if not (total := sum(kinds.values())):
         return Bottleneck("Compute", f"{share}.")
     kind, seconds = kinds.most_common(1)[0]
-    return Bottleneck("Compute", f"{share}. {kind} is about {seconds / total:.0%} of it.")
+    return Bottleneck("Compute", f"{share}. Of that, {kind} is about {seconds / total:.0%}.")
 
 
 def traffic(ledger: Ledger) -> dict[str, list[tuple[str, int]]]:

@@ -1,6 +1,7 @@
 """What the page says of each op and each collective."""
 
 import os
+from math import isfinite
 from typing import Any
 
 from shardsim.api.describe import folded_name
@@ -10,16 +11,23 @@ from shardsim.graph.state import State
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout
 from shardsim.planner.plan import Planned
+from shardsim.planner.search.alternatives import Alternative, alternatives
 from shardsim.planner.sharding import cut_wholes, layouts
 from shardsim.planner.strategy import as_tuples
 from shardsim.report.ledger import Ledger, OpAccount, TransferAccount
+
+_ALTERNATIVES = 3
 
 
 def entries(ledger: Ledger) -> dict[str, Any]:
     """Ops refer to layouts by number, as most share theirs with others."""
     numbers: dict[Layout, int] = {}
+    others = alternatives(ledger.planned) if ledger.planned.search else {}
     return {
-        "ops": [_op(ledger.planned, op, numbers) for op in ledger.ops.values()],
+        "ops": [
+            _op(ledger.planned, op, numbers) | {"alternatives": _best(node, others.get(node, []))}
+            for node, op in ledger.ops.items()
+        ],
         "collectives": list(map(_collective, ledger.transfers)),
         "layouts": list(map(_layout, numbers)),
     }
@@ -72,6 +80,18 @@ def _op(planned: Planned, op: OpAccount, numbers: dict[Layout, int]) -> dict[str
         "firstResult": len(tensors) - len(writes),
         "collectives": [transfer.number for transfer in op.transfers],
     }
+
+
+def _best(node: Node, options: list[Alternative]) -> list[dict[str, Any]]:
+    """The fastest few after the op's own. Of those that differ only in the ranks' order, one."""
+    first: dict[object, Alternative] = {}
+    for option in options:
+        first.setdefault(tuple(as_tuples(node, option.sharding)), option)
+    return [
+        {"strategy": strategy, "seconds": option.seconds, "bytes": round(option.nbytes)}
+        for strategy, option in list(first.items())[1 : 1 + _ALTERNATIVES]
+        if isfinite(option.seconds)
+    ]
 
 
 def _short_name(state: State) -> str:

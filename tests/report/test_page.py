@@ -117,10 +117,15 @@ def test_it_opens_with_the_answer(job, verdict, bottleneck, tmp_path, monkeypatc
     assert f"Bottleneck {bottleneck}" in answer
 
 
-def test_the_runners_up_are_listed():
+def test_a_search_shows_its_runners_up_and_each_ops_alternatives():
     plan = job_plan("mlp", "parallel.mode=auto", "parallel.strategy=", "parallel.devices=4")
-    others = len(plan._planned.contenders) - 1
-    assert others and render(plan, "mlp").count("runner-up") == others
+    page, others = render(plan, "mlp"), len(plan._planned.contenders) - 1
+    assert others and page.count("runner-up") == others
+    product = next(op for op in data_of(page)["ops"] if op["kind"] == "MatMul")
+    strategies = [str(one["strategy"]) for one in (product, *product["alternatives"])]
+    assert len(set(strategies)) == len(strategies) == 4
+    seconds = [one["seconds"] for one in product["alternatives"]]
+    assert seconds == sorted(seconds)
 
 
 def test_names_stay_text():

@@ -27,6 +27,14 @@ function duration(seconds) {
   return `${count(seconds / scale, 2)} ${name}`;
 }
 
+/** For a change in what `spell` spells. */
+function signed(spell) {
+  return (change) => {
+    const text = spell(Math.abs(change));
+    return text === spell(0) ? "0" : `${change > 0 ? "+" : "−"}${text}`;
+  };
+}
+
 /** As in "0-3, 8, 9", or "0, 8, 16, …, 120" if that would be long. */
 function numbers(sorted) {
   const runs = [];

@@ -1,5 +1,11 @@
 // The panel for the chosen op.
 
+const ALTERNATIVE_COLUMNS = [
+  { title: "If it alone were cut", cell: (row) => strategyCode(row.strategy) },
+  { title: "Step time", key: "seconds", spell: signed(duration) },
+  { title: "Memory", key: "bytes", spell: signed(size) },
+];
+
 function showOp(panel, data, op) {
   const drawing = html("div");
   const tabs = op.tensors.map(({ title }, i) =>
@@ -27,6 +33,7 @@ function showOp(panel, data, op) {
     op.code && html("pre", {}, html("code", {}, op.code)),
     html("h4", {}, "Strategy ", strategyCode(op.strategy)),
     html("p", {}, op.cuts, " ", html("span", { class: "muted" }, op.why)),
+    op.alternatives.length > 0 && table(ALTERNATIVE_COLUMNS, op.alternatives),
     html("h4", {}, "Which rank holds which slice", isPipelined && `, on stage ${op.stages[0]}`),
     html("div", { class: "buttons" }, tabs),
     drawing,

@@ -26,10 +26,10 @@ function timelineView(section, { seconds: step, tick, kinds, stages: packed }) {
   let [view, x, anchor] = [[0, step], null, null];
   let [stage, position] = [0, 0];
 
-  /** In half pixels, so that tasks which are too thin to see are sampled evenly. */
+  /** In eighths of a pixel, so that tasks which are too thin to see are sampled evenly. */
   function span({ start, seconds }) {
     return [start, start + seconds].map(
-      (time) => Math.round(2 * clamp(x(time), x.start, x.stop)) / 2,
+      (time) => Math.round(8 * clamp(x(time), x.start, x.stop)) / 8,
     );
   }
 
