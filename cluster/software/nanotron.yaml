@@ -5,3 +5,4 @@ stages: greedy
 overlaps_gathers: false
 persistent_buffers: true
 overlaps_backward: true
+frees_late: true

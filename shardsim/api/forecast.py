@@ -7,6 +7,7 @@ from shardsim.cost.software import features
 from shardsim.planner.plan import Planned
 
 _DAY, _HOUR = 86_400, 3_600
+_FEW_RUNS = 10
 
 
 def forecast(planned: Planned, tokens: float | None = None) -> dict[str, Any]:
@@ -67,6 +68,11 @@ def _warnings(planned: Planned) -> Iterator[str]:
         return
     if (nearest := cluster.peak_flops.nearest(precision)) != precision:
         yield f"{cluster.name} has no {precision} rate, so products are priced as {nearest}."
+    if cluster.handshake and options.devices > cluster.devices_per_node:
+        yield (
+            f"The handshake of {cluster.name} slows every collective. Jobs that escape it can be "
+            "several times faster."
+        )
     if not (tried := software.validation):
         yield (
             f"The profile of {software.name} is not validated against measured runs. Name a stack "
@@ -75,6 +81,8 @@ def _warnings(planned: Planned) -> Iterator[str]:
         return
     if cluster.name not in tried.clusters:
         yield f"No run of {software.name} on {cluster.name} is validated; the error may be larger."
+    if tried.runs < _FEW_RUNS:
+        yield f"The range rests on only {tried.runs} run(s) of {software.name}."
     least, most = tried.devices
     if not least <= options.devices <= most:
         yield f"{software.name} is validated on {least:,} to {most:,} devices only."

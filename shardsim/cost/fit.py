@@ -34,6 +34,7 @@ TIME_NUMBERS = (
 MEMORY_NUMBERS = (
     "activation_factor",
     "workspace",
+    "late_frees",
     "buckets",
     "staging",
     "stranding",

@@ -11,7 +11,7 @@ from shardsim.cost.outline import transfer_itemsize
 from shardsim.cost.software import Software
 from shardsim.dtypes import Array
 from shardsim.layout.moves import REDUCING
-from shardsim.program.ir import Transfer
+from shardsim.program.ir import Call, Instruction, Transfer
 
 _MOMENTS = 200  # on a stage's curve, besides the ends of tasks
 _INSTANT = 1e-12  # seconds, so that free instructions too have a place in time
@@ -30,6 +30,7 @@ class Peak(NamedTuple):
     input: float
     # Bytes in proportion to which a stack holds more.
     all_reduced: float = 0  # gradients
+    exchanged: float = 0  # the largest activation that a collective moves
     largest: float = 0  # activation, as float32; in the passes
     scattered: float = 0  # gradients; in the update
     freed: float = 0  # activations; in the update
@@ -41,6 +42,7 @@ class Peak(NamedTuple):
             "optimizer": self.optimizer,
             "activations": self.activation * software.activation_factor + self.input,
             "buffers": self.largest * software.workspace
+            + self.exchanged * software.late_frees
             + self.all_reduced * software.buckets
             + self.scattered * software.staging,
         }
@@ -101,6 +103,7 @@ def _additions(stage: StageMemory, costs: Costs) -> tuple[Array, Array, Array]:
     top = dict(zip(ROLES, np.max([stage.before[0], *tops], axis=0), strict=True))
     made = (y for one in stage.line for y in one.outputs if y.role == "activation")
     largest = 4 * max((buffer.layout.shard_size for buffer in made), default=0)
+    exchanged = _exchanged(stage.line) if costs.software.frees_late else 0
     reduced, floor = Counter[str](), dict.fromkeys(ROLES, 0.0)
     if costs.software.persistent_buffers:
         for one in stage.line:
@@ -111,8 +114,17 @@ def _additions(stage: StageMemory, costs: Costs) -> tuple[Array, Array, Array]:
         gradients = max(accumulated, *(reduced[kind] for kind in REDUCING))
         floor |= {"weight": top["weight"], "gradient": gradients}
     additions = [
-        (reduced["AllReduce"], largest, 0, 0),
-        (reduced["AllReduce"], 0, reduced["ReduceScatter"], top["activation"]),
+        (reduced["AllReduce"], exchanged, largest, 0, 0),
+        (reduced["AllReduce"], 0, 0, reduced["ReduceScatter"], top["activation"]),
     ]
     is_update = np.array([one.label.phase == "update" for one in stage.line], int)
     return np.array(list(floor.values())), np.array(additions), is_update
+
+
+def _exchanged(instructions: list[Instruction]) -> int:
+    blocks = {one.block for one in instructions if isinstance(one, Call)}
+    sizes = [_exchanged(block.instructions) for block in blocks]
+    for one in instructions:
+        if isinstance(one, Transfer) and one.move.elements and one.inputs[0].role == "activation":
+            sizes += [buffer.shard_bytes for buffer in one.inputs + one.outputs]
+    return max(sizes, default=0)

@@ -56,6 +56,7 @@ class Software(documents.Document):
     overlaps_sends: bool = _key(False, "A stage works on while it sends.")
     scatters_sends: bool = _key(False, "Replicas each send a part, which the receivers gather.")
     persistent_buffers: bool = _key(False, "Gradients and narrow weights are never freed.")
+    frees_late: bool = _key(False, "What collectives used is freed long after the host drops it.")
     in_place: bool = _key(True, "New state overwrites the old, and an op's steps one another.")
 
     matmul_efficiency: float = _key(0.9, "Of the device's best product.", gt=0, le=1)
@@ -78,6 +79,7 @@ class Software(documents.Document):
 
     activation_factor: float = _key(1.1, "Activations kept, over those the program needs.", gt=0)
     workspace: float = _key(1.5, "Temporaries, in float32 copies of the largest activation.", ge=0)
+    late_frees: float = _key(16, "With frees_late, the buffers that wait to be freed.", ge=0)
     buckets: float = _key(0.5, "Persistent buffers: copies of all-reduced gradients.", ge=0)
     staging: float = _key(0.5, "The same of scattered gradients, during the update.", ge=0)
     stranding: float = _key(0.5, "Share of freed activations that it cannot reuse.", ge=0, le=1)
