@@ -16,10 +16,11 @@ from shardsim.common.settings import one_of
 from shardsim.common.tensor import Tensor
 from shardsim.common.tree import map_tensors
 from shardsim.dtypes import DType, bfloat16, float16, float32, is_float
-from shardsim.errors import ArgumentError, ArgumentTypeError
+from shardsim.errors import ArgumentError, ArgumentTypeError, TraceError
 from shardsim.graph import trace
 from shardsim.graph.ir import Strategy, join
 from shardsim.graph.repeat import repeatable
+from shardsim.ops.bprop import with_gradient
 from shardsim.ops.pinning import Pins, call_pinned, pinned, pins_of
 from shardsim.ops.primitive import strategy_of
 
@@ -28,9 +29,11 @@ class Cell:
     """Subclasses hold parameters, primitives and other cells, and define `construct`.
 
     Outside a parallel mode a call simply runs `construct`. Within one, the outermost call is
-    planned, and runs on the emulated devices.
+    planned, and runs on the emulated devices. A cell may define its own gradient, as
+    `bprop(*inputs, out, dout)`, which gives one for each input.
     """
 
+    bprop: Callable[..., Any]
     training = False
     phase = "train"
     cheap_to_recompute = False  # marks what selective recomputation repeats: large, but few FLOPs
@@ -67,7 +70,16 @@ class Cell:
             ),
             repeatable() if self._is_block else nullcontext(),
         ):
-            return self._construct(inputs, keywords)
+            result = self._construct(inputs, keywords)
+            return self._with_bprop(inputs, result) if hasattr(self, "bprop") else result
+
+    def _with_bprop(self, inputs: tuple[Any, ...], result: Any) -> Any:
+        if weights := self.trainable_params():
+            raise TraceError(
+                f"{self.cls_name}.bprop gives the inputs' gradients alone, so {weights[0].name} "
+                "would get none. Pass it to the cell as an input, or set requires_grad=False."
+            )
+        return with_gradient(self.bprop, inputs, result)
 
     def _region(self, current: trace.Trace) -> object:
         """What is recomputed together: the outermost such cell, within one pipeline stage."""

@@ -57,3 +57,29 @@ def test_a_cast_or_pinned_parameter_can_be_written_and_differentiated(prepare, d
     np.testing.assert_array_equal(gradient.asnumpy(), X.sum(0))
     np.testing.assert_array_equal(net.latest.asnumpy(), X[1])
     np.testing.assert_array_equal(net.total.asnumpy(), [1 + 2.0**-12] * 3)
+
+
+class StraightThrough(nn.Cell):
+    def construct(self, x, weight, scale):
+        return ops.round(x * weight * scale), x.argmax(1)
+
+    def bprop(self, x, weight, scale, out, dout):
+        return dout[0] * weight * scale, (dout[0] * x).sum(0) + out[0].sum(0), None
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_bprop_replaces_the_derived_gradient(devices):
+    weight = np.array([1, 2, 3], np.float32)
+    grad = ms.grad(lambda x, w: StraightThrough()(x, w, 2.0)[0] * 5, (0, 1))
+    plan = ms.plan(grad, X, weight, devices=devices)
+    for dx, dw in (grad(ms.Tensor(X), ms.Tensor(weight)), plan.run(X, weight, backend="local")):
+        np.testing.assert_allclose(dx.asnumpy(), np.tile(10 * weight, (4, 1)))
+        np.testing.assert_allclose(dw.asnumpy(), (5 * X + np.round(2 * X * weight)).sum(0))
+    assert {entry["kind"] for entry in plan.to_dict()["collectives"]} <= {"AllReduce"}
+
+
+def test_bprop_is_refused_where_it_would_leave_a_weight_without_a_gradient():
+    net = nn.Dense(3, 2)
+    net.bprop = lambda x, out, dout: (x,)
+    with pytest.raises(ms.ShardsimError, match="weight would get none"):
+        ms.grad(net)(ms.Tensor(X))
