@@ -224,6 +224,8 @@ class _Run(RunContext):
     ) -> None:
         state = self._state
         for state.cur_step_in_epoch, batch in enumerate(batches, 1):
+            if state.mode == "train" and not state.network.training:
+                cell.set_train()  # a callback has evaluated or predicted
             state.cur_step_num += 1
             state[f"{state.mode}_dataset_element"] = batch
             self.fire("step_begin")

@@ -150,3 +150,11 @@ def test_monitors_print(capsys):
 def test_misuse_is_refused(call, message):
     with pytest.raises(ms.ShardsimError, match=message):
         call()
+
+
+def test_training_goes_on_in_training_mode_after_a_callback_has_evaluated():
+    plain, watched = classifier(), classifier()
+    plain.train(1, BATCHES)
+    hook = train.LambdaCallback(on_train_step_end=lambda run: watched.eval(BATCHES))
+    watched.train(1, BATCHES, hook)
+    assert_close(watched.predict(Tensor(X)), plain.predict(Tensor(X)))
