@@ -15,6 +15,7 @@ def build_graph(trace: Trace, arguments: Sequence[Value], outputs: Sequence[Valu
     needed = _Liveness(trace.nodes, results, with_anchors=False).nodes
     kept = _Liveness(trace.nodes, results, with_anchors=True)
     nodes = kept.pruned(trace.nodes)
+    _join_update(nodes, [*arguments, *trace.feeds])
     made = {value for node in nodes for value in node.outputs}
     used = dict.fromkeys(free_values(nodes) + [value for value in results if value not in made])
     reads = {s: value for s, value in trace.reads.items() if value in used or s in trace.writes}
@@ -36,6 +37,26 @@ def build_graph(trace: Trace, arguments: Sequence[Value], outputs: Sequence[Valu
         gradient_of=trace.gradient_of,
         unused=kept.nodes - needed,
     )
+
+
+def _join_update(nodes: Sequence[Node | Repeat], fed: Sequence[Value]) -> None:
+    """Work on state that only the update reads, such as `0.9 * moment`, is part of the update."""
+    batched = set(fed)
+    for node in nodes:
+        if not batched.isdisjoint(node.inputs):
+            batched.update(node.outputs)
+    early: set[Value] = set()
+    late: set[Value] = set()
+    for node in reversed(nodes):
+        is_free = (
+            isinstance(node, Node)
+            and node.scope.phase == "forward"
+            and batched.isdisjoint(node.inputs)
+        )
+        if is_free and early.isdisjoint(node.outputs) and not late.isdisjoint(node.outputs):
+            node.scope = node.scope._replace(phase="update")
+        (late if node.scope.phase == "update" else early).update(node.inputs)
+        early.update(node.parent.outputs if node.parent else ())
 
 
 class _Liveness:

@@ -81,10 +81,26 @@ class _Assigner:
                 homes[value] = self._resting(value, layout)
                 if value in weights and weights[value].may_scatter:
                     homes[value] = scattered(homes[value], self.options)
+        before = dict(homes), dict(self.result.shardings)
         self._spread(self.graph.nodes, decides_all=True)
+        if moments := self._better_homes():
+            homes.clear()
+            homes.update(before[0] | moments)
+            self.result.shardings = before[1]
+            self._spread(self.graph.nodes, decides_all=True)
         for value in self.graph.inputs:
             homes.setdefault(value, Layout.whole(value.shape, self.devices))
         return self.result
+
+    def _better_homes(self) -> dict[Value, Layout]:
+        """A moment may be read before it meets its gradient. It rests where it is computed."""
+        homes, reads = self.result.homes, self.graph.reads
+        return {
+            old: homes[new].stored
+            for state, new in self.graph.writes.items()
+            if (old := reads[state]) not in self.result.wanted and old in homes and new in homes
+            if homes[new].stored.shard_size < homes[old].shard_size
+        }
 
     def _batches(self) -> Iterator[tuple[Value, Layout]]:
         assert self.options.mesh
