@@ -59,12 +59,17 @@ def lower(graph: Graph, assignment: Assignment, options: Options) -> Lowered:
 
 
 def _further_deliveries(value: Value, line: Line) -> list[Layout]:
-    """An argument that is read both whole, for a count, and per micro-batch arrives twice."""
-    if line.versions.options.micro_batches == 1 or value not in line.graph.arguments:
+    """An argument that is read both whole, for a count, and per micro-batch arrives twice.
+
+    Each part that a `PipelineCell` takes of it arrives where it is needed too.
+    """
+    if value not in line.graph.arguments:
         return []
-    reads = [
-        layouts(node, line.assignment.shardings[node]).inputs[node.inputs.index(value)]
-        for node in line.graph.nodes
-        if isinstance(node, Node) and value in node.inputs
-    ]
-    return [x for x in reads if x.micro_batches != line.assignment.homes[value].micro_batches]
+    home, found = line.assignment.homes[value], []
+    for node in line.graph.nodes:
+        if isinstance(node, Node) and value in node.inputs:
+            read = layouts(node, line.assignment.shardings[node]).inputs[node.inputs.index(value)]
+            is_part = node.scope.micro_batch is not None and read != read.unwindowed
+            if is_part or read.micro_batches != home.micro_batches:
+                found.append(read)
+    return found

@@ -219,3 +219,8 @@ def test_recomputation_stops_at_a_stage_boundary():
 def test_a_reshape_may_split_the_batch_under_micro_batches():
     net = ms.grad(lambda x: (x + 1).reshape(2, -1).tanh().sum())
     checked_plan(net, normal(6, 4), devices=5, parallel={"cp": 5, "micro_batch": 1})
+
+
+def test_the_parts_of_a_pipeline_cell_arrive_where_they_are_needed():
+    plan = checked_plan(with_gradients(nn.PipelineCell(Stack(), 3)), normal(14, 4), devices=4)
+    assert set(collectives(plan, "kind")) == {("AllReduce",)}
