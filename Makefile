@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: chaos demo test soak browser suite docs lint clean
+.PHONY: accuracy profiles models frameworks chaos demo test soak browser suite docs lint clean
 
 demo: $(VENV)/.has-mnist
 	$(BIN)/shardsim plan lenet
@@ -18,6 +18,24 @@ browser: $(VENV)/.has-dev
 # Kills actors at random moments and cuts a node off. It takes a few minutes.
 chaos: $(VENV)/.has-dev
 	$(BIN)/python -m tests.runtime.chaos
+
+# Downloads five models from the Hugging Face hub (1.8 GB), and compares them with PyTorch.
+models: $(VENV)/.has-dev
+	$(BIN)/pytest -q -s tests/interop/check_models.py
+
+# Runs exported plans on DTensor and JAX, in processes on this machine.
+frameworks: $(VENV)/.has-dev $(VENV)/.has-jax
+	$(BIN)/pytest -q -s tests/interop/check_frameworks.py
+
+# Both take RUNS=FILE, the published runs that docs/estimates.md describes.
+accuracy: $(VENV)/.has-dev
+	$(BIN)/python benchmarks/accuracy.py $(RUNS) --plot docs/accuracy.svg
+
+profiles: $(VENV)/.has-dev
+	for stack in megatron megatron-deepspeed llm-foundry torchtitan torchtitan-compiled; do \
+	  $(BIN)/shardsim calibrate $(RUNS) --software $$stack -o cluster/software/$$stack.yaml || exit; \
+	done
+	$(BIN)/shardsim calibrate $(RUNS) --software nanotron --memory-stage 0 -o cluster/software/nanotron.yaml
 
 soak: $(VENV)/.has-dev
 	$(BIN)/python -m tests.testing.soak
@@ -41,6 +59,12 @@ clean:
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("shardsim needs Python 3.11 or later. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
+
+# The pinned PyTorch goes in first, so that pip never fetches a newer one to try it.
+$(VENV)/.has-dev: $(VENV)/.torch
+$(VENV)/.torch: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check $$(grep -o 'torch==[0-9.]*' pyproject.toml)
+	touch $@
 
 # The project with one extra, installed again whenever pyproject.toml changes.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip

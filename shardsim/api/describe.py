@@ -100,14 +100,18 @@ def _summary(planned: Planned, plan: dict[str, Any]) -> Iterator[str]:
     yield from _time(planned, plan["estimate"])
     yield from _memory(planned, plan["estimate"])
     if search := planned.search:
-        yield f"Search       objective {duration(search.objective)}, bound {duration(search.lower_bound)}"
+        objective, bound = duration(search.objective), duration(search.lower_bound)
+        yield f"Search       objective {objective}, bound {bound}"
     yield from (f"Warning      {warning}" for warning in plan["estimate"]["warnings"])
 
 
 def _time(planned: Planned, estimate: dict[str, Any]) -> Iterator[str]:
     costs, likely = planned.options.costs, _likely(estimate["step_seconds_range"], duration)
-    stack = "" if costs.cluster.software else f", with {costs.software.name}"
-    yield f"Step time    {duration(estimate['step_seconds'])}{likely} on {costs.cluster.name}{stack}"
+    is_named = costs.software.validation or not costs.cluster.software
+    machine = (
+        f"{costs.cluster.name}, with {costs.software.name}" if is_named else costs.cluster.name
+    )
+    yield f"Step time    {duration(estimate['step_seconds'])}{likely} on {machine}"
     parts = zip(("compute", "exposed communication", "bubble"), planned.estimate.split, strict=True)
     yield _INDENT + ", ".join(f"{name} {duration(seconds)}" for name, seconds in parts if seconds)
     unit = "tokens" if estimate["tokens_per_second"] else "rows"
@@ -132,7 +136,8 @@ def _memory(planned: Planned, estimate: dict[str, Any]) -> Iterator[str]:
     yield f"{_INDENT}reached in the {', '.join(moment)}, when the largest tensors are"
     for held in peak["largest"][:3]:
         copies = f" x {held['copies']}" * (held["copies"] > 1)
-        yield f"{_INDENT}  {size(held['bytes'])}  {held['name']} ({held['role']}) {held['shard']}{copies}"
+        tensor = f"{held['name']} ({held['role']}) {held['shard']}{copies}"
+        yield f"{_INDENT}  {size(held['bytes'])}  {tensor}"
 
 
 def _likely(ends: Sequence[float] | None, spelled: Callable[[float], str]) -> str:

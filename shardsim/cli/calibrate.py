@@ -62,7 +62,8 @@ def _links(texts: dict[Path, str], base: str, path: Path) -> dict[str, Any]:
     from shardsim.cost.cluster import load_cluster
     from shardsim.cost.nccl import measured_keys, read_sweep
 
-    cluster, keys = load_cluster(base), {}
+    cluster = load_cluster(base)
+    keys: dict[str, float] = {}
     sweeps = {file: read_sweep(text, file) for file, text in texts.items()}
     # The latency within a node comes first, since that between nodes is what remains.
     for file, sweep in sorted(sweeps.items(), key=lambda item: (item[1].nodes, item[1].ranks)):

@@ -90,7 +90,9 @@ class Software(documents.Document):
 
     def unfitted(self) -> "Software":
         """The same switches, with the default numbers."""
-        return Software(**{key: value for key, value in self if isinstance(value, bool | str)})
+        return Software.model_validate(
+            {k: value for k, value in self if isinstance(value, bool | str)}
+        )
 
 
 def features(parallel: Mapping[str, Any], precision: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,8 @@ def plan_run(run: Run, stack: Software, memory_stage: int | None = None) -> Plan
     """
     try:
         job = run.job()
-        workload, options = build_workload(job), job.plan_options() | {"software": stack.unfitted()}
+        workload, options = build_workload(job), job.plan_options()
+        options["software"] = stack.unfitted()
         planned = plan(workload.step, *workload.specs, **options)._planned
     except ShardsimError as error:
         raise FileError(f"{run.place}: {str(error).replace('--set ', '')}") from None
@@ -126,20 +128,28 @@ def _ratios(errors: Sequence[float]) -> tuple[float, float]:
 
 
 def errors(predictions: Sequence[Prediction]) -> Errors:
-    steps = np.array([p.step_error for p in predictions])
+    steps = [p.step_error for p in predictions]
     memory = [abs(p.memory_error) for p in predictions if p.memory_error is not None]
-    sizes = np.abs(steps)
-    figures = sizes.mean(), np.median(sizes), np.median(steps), sizes.max()
-    return Errors(len(steps), *map(float, figures), float(np.median(memory)) if memory else None)
+    sizes = list(map(abs, steps))
+    return Errors(
+        len(steps),
+        fmean(sizes),
+        median(sizes),
+        median(steps),
+        max(sizes),
+        median(memory) if memory else None,
+    )
 
 
 def table(title: str, rows: Mapping[str, Errors]) -> str:
     """In Markdown."""
-    cells = [(title, "runs", "step: mean", "median", "bias", "worst", "memory: median")]
-    for name, (runs, mean, median, bias, worst, memory) in rows.items():
-        steps = f"{mean:.1%}", f"{median:.1%}", f"{bias:+.1%}", f"{worst:.0%}"
+    cells: list[tuple[str, ...]] = [
+        (title, "runs", "step: mean", "median", "bias", "worst", "memory: median")
+    ]
+    for name, (runs, mean, middle, bias, worst, memory) in rows.items():
+        steps = f"{mean:.1%}", f"{middle:.1%}", f"{bias:+.1%}", f"{worst:.0%}"
         cells.append((name, str(runs), *steps, "" if memory is None else f"{memory:.1%}"))
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    cells.insert(1, ("-" * first, *(":".rjust(width, "-") for width in widths)))  # type: ignore[arg-type]
+    cells.insert(1, ("-" * first, *(":".rjust(width, "-") for width in widths)))
     lines = ([name.ljust(first), *map(str.rjust, rest, widths)] for name, *rest in cells)
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
