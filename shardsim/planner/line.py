@@ -64,7 +64,9 @@ class Line:
             home = replace(
                 home, pending=time, reduction=self.versions.held[value][0].layout.reduction
             )
-        self.versions.held[value] = [self.settled(value, home, reason)]
+        only = self.settled(value, home, reason)
+        self.versions.held[value] = [only]
+        self.versions.passing.pop(only, None)  # nothing is left to make it from again
 
     def _label(self, node: Node) -> Label:
         return Label(join(self.prefix, node.name), node.source, node.scope.phase, self.repeat)

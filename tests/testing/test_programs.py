@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, find, given, settings
 
+import shardsim as ms
 from shardsim import testing
 from shardsim.layout import moves
 from shardsim.layout.layout import Region
@@ -35,6 +36,12 @@ def test_a_program_shrinks_to_one_line():
     options = settings(QUICK, max_examples=200)
     small = find(testing.programs(3, 4), lambda one: "ops.Reduce" in str(one), settings=options)
     assert len(small.statements) == 1 and small.keywords == {"devices": 1}
+
+
+def test_a_weight_that_its_out_strategy_gathers_outlives_the_op():
+    w = ms.Parameter(np.arange(8.0).reshape(4, 2), "w")
+    neg = ms.ops.Neg().shard(((4, 1),), ((1, 1),))
+    testing.assert_verifies(lambda: ms.ops.sin(neg(w)), devices=4, parallel={"zero_stage": 3})
 
 
 def drop_a_collective(monkeypatch):
