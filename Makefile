@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: accuracy profiles models frameworks chaos demo test soak browser suite docs lint clean
+.PHONY: accuracy profiles models frameworks chaos demo test soak browser picture suite docs lint clean
 
 demo: $(VENV)/.has-mnist
 	$(BIN)/shardsim plan lenet
@@ -14,6 +14,9 @@ test: $(VENV)/.has-dev
 # Needs `chromium` on the PATH, or CHROMIUM=/path/to/it.
 browser: $(VENV)/.has-dev
 	$(BIN)/pytest tests/report/browser
+
+picture: $(VENV)/.has-dev
+	$(BIN)/python -m tests.report.browser.picture docs/report.png
 
 # Kills actors at random moments and cuts a node off. It takes a few minutes.
 chaos: $(VENV)/.has-dev

@@ -1,28 +1,13 @@
-import os
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from shardsim.report import write_report
-
-# Chromium otherwise calls home as it starts.
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
+from tests.report.browser.chromium import launched
 
 
 @pytest.fixture(scope="session")
 def browser():
-    if not (path := shutil.which(os.environ.get("CHROMIUM", "chromium"))):
-        pytest.exit("Install Chromium, or set CHROMIUM to its path.", returncode=2)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+    with launched() as browser:
+        yield browser
 
 
 @pytest.fixture
