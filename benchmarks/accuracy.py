@@ -5,6 +5,7 @@ python benchmarks/accuracy.py RUNS.json [--plot docs/accuracy.svg] [--misfits 0.
 
 import argparse
 import gc
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -40,7 +41,7 @@ def main() -> None:
     ) as pool:
         stacks = grouped(pool.map(planned, runs), lambda one: one.run.row["software"])
         predictions = [p for own in pool.map(predicted, stacks.values()) for p in own]
-    seconds = time.perf_counter() - start
+    seconds, used = time.perf_counter() - start, sum(os.times()[:4])
 
     sources = grouped(predictions, lambda p: p.run.row["source"])
     steady = [p for p in predictions if p.run.row["source"] != NOISY]
@@ -49,7 +50,7 @@ def main() -> None:
     print(table("source", {name: errors(own) for name, own in rows.items() if own}), end="\n\n")
     for group, regret in regrets(sources.get(RANKED, [])):
         print(f"{RANKED}, {group}: the plan predicted fastest is {regret:.1%} behind the fastest")
-    print(f"{len(runs)} runs planned, fitted and predicted in {seconds:.0f} s")
+    print(f"{len(runs)} runs planned, fitted and predicted in {seconds:.0f} s, {used:.0f} s of CPU")
     for p in predictions if arguments.misfits else ():
         if max(abs(p.step_error), abs(p.memory_error or 0)) > arguments.misfits:
             memory = "" if p.memory_error is None else f", memory {p.memory_error:+.0%}"

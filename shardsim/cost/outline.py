@@ -6,7 +6,7 @@ grain at which stacks bucket and overlap the transfers of weights and gradients.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -42,12 +42,8 @@ class Part(NamedTuple):
     neighbour: int | None  # outside the loop, the part behind which its transfers may hide
 
 
-class Turn(NamedTuple):
-    """A task."""
-
-    part: int
-    stage: int
-    needs: tuple[int, ...]  # the turns on other stages whose results it reads
+# A task: its part, its stage, and the turns on other stages whose results it reads.
+Turn: TypeAlias = tuple[int, int, list[int]]
 
 
 @dataclass(frozen=True)
@@ -75,20 +71,7 @@ def outline(program: Program, costs: Costs, tp_overlap: bool) -> tuple[Outline, 
         spans += own
 
     tasks = [task for wave in waves(program) for task in wave]
-    needs = {
-        section: [(other, is_same) for other, is_same in others if other.stage != section.stage]
-        for section, others in prerequisites(program).items()
-    }
-    index = {task: i for i, task in enumerate(tasks)}
-    last = {task.section: i for i, task in enumerate(tasks)}
-    turns = [
-        Turn(
-            number[section],
-            section.stage,
-            tuple([index.get((s, m), last[s]) if same else last[s] for s, same in needs[section]]),  # type: ignore[call-overload]
-        )
-        for section, m in tasks
-    ]
+    turns = _turns(program, tasks, number)
     work = np.array([span.work for span in spans]).reshape(-1, len(Work._fields))
     wires = np.array([span.wires for span in spans]).reshape(-1, len(LANES), len(Wire._fields))
     nodes = -(-program.devices // costs.cluster.devices_per_node)
@@ -107,6 +90,25 @@ def crosses_nodes(program: Program, costs: Costs, stage: int, to: int) -> bool:
     size, node = program.stage_devices, costs.cluster.devices_per_node
     ranks = range(min(size, node))
     return any((stage * size + rank) // node != (to * size + rank) // node for rank in ranks)
+
+
+def _turns(program: Program, tasks: list[Task], number: dict[Section, int]) -> list[Turn]:
+    # Per section, the turn of each micro-batch so far, and under None the latest.
+    taken: dict[Section, dict[int | None, int]] = {section: {} for section in number}
+    needs = {
+        section: [
+            (taken[other], is_same) for other, is_same in others if other.stage != section.stage
+        ]
+        for section, others in prerequisites(program).items()
+    }
+    turns: list[Turn] = []
+    for section, micro_batch in tasks:
+        awaited = []
+        for own, is_same in needs[section]:
+            awaited.append(own[micro_batch if is_same and micro_batch in own else None])
+        taken[section][micro_batch] = taken[section][None] = len(turns)
+        turns.append((number[section], section.stage, awaited))
+    return turns
 
 
 def _neighbours(program: Program) -> dict[Section, Section]:

@@ -90,13 +90,13 @@ class Estimate:
         """Per stage, its tasks in order."""
         (outlined, tasks), timing = self._outlined, self._timing
         events: list[list[Event]] = [[] for _ in range(self.program.stages)]
-        for (section, micro_batch), turn, end in zip(
+        for (section, micro_batch), (part, stage, _), end in zip(
             tasks, outlined.turns, timing.ends, strict=True
         ):
-            seconds = timing.durations[turn.part]
-            exposed = max(seconds - timing.computing[turn.part], 0)
-            where = turn.stage, section.work, section.chunk, micro_batch
-            events[turn.stage].append(Event(*where, end - seconds, seconds, exposed))
+            seconds = timing.durations[part]
+            exposed = max(seconds - timing.computing[part], 0)
+            where = stage, section.work, section.chunk, micro_batch
+            events[stage].append(Event(*where, end - seconds, seconds, exposed))
         return events
 
     def stage_peak(self, stage: int) -> StagePeak:

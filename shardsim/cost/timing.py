@@ -60,7 +60,7 @@ def play(outline: Outline, software: Software) -> Timing:
     for number, stage, needs in turns:
         start = clocks[stage]
         for other in needs:
-            start = latest(start, ends[other] + delays[turns[other].part])
+            start = latest(start, ends[other] + delays[turns[other][0]])
         clocks[stage] = end = start + durations[number]
         ends.append(end)
     step = clocks[0]
