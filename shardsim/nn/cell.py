@@ -20,6 +20,7 @@ from shardsim.errors import ArgumentError, ArgumentTypeError, TraceError
 from shardsim.graph import trace
 from shardsim.graph.ir import Strategy, join
 from shardsim.graph.repeat import repeatable
+from shardsim.graph.source import user_line
 from shardsim.ops.bprop import with_gradient
 from shardsim.ops.pinning import Pins, call_pinned, pinned, pins_of
 from shardsim.ops.primitive import strategy_of
@@ -155,6 +156,11 @@ class Cell:
         if isinstance(held, Parameter) and is_data and not isinstance(value, Parameter):
             held.set_data(value)
             return
+        if type(held) is Tensor and held is not value and _was_read(held):
+            raise TraceError(
+                f"{user_line()}: a plan would read the same {name} in every step, since it is a "
+                "constant. To keep a value from step to step, make it a Parameter."
+            )
         if isinstance(value, Parameter) and value.name == DEFAULT_NAME:
             value.name = name
         elif _holds_parameters(value):
@@ -301,3 +307,10 @@ class Cell:
 
 def _holds_parameters(held: Any) -> bool:
     return isinstance(held, list | tuple) and all(isinstance(x, Parameter) for x in held)
+
+
+def _was_read(constant: Tensor) -> bool:
+    current, value = trace.current(), constant.__value__()
+    if current is None or current.eager or value.data is None:
+        return False
+    return any(value in node.inputs for node in current.nodes)

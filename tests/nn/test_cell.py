@@ -83,3 +83,17 @@ def test_bprop_is_refused_where_it_would_leave_a_weight_without_a_gradient():
     net.bprop = lambda x, out, dout: (x,)
     with pytest.raises(ms.ShardsimError, match="weight would get none"):
         ms.grad(net)(ms.Tensor(X))
+
+
+def test_state_in_a_plain_tensor_is_refused_by_a_plan_which_would_freeze_it():
+    class Total(nn.Cell):
+        def construct(self, x):
+            self.latest = x
+            self.total = self.total + x
+            return self.total
+
+    net = Total()
+    net.total = ms.Tensor(X)
+    np.testing.assert_array_equal(net(ms.Tensor(X)).asnumpy(), 2 * X)
+    with pytest.raises(ms.ShardsimError, match=r"test_cell.py:\d+: .* same total .* Parameter"):
+        ms.plan(net, X, devices=2)
