@@ -157,7 +157,11 @@ class Read(Indexed, abstract=True):
 
     def kernel(self, table: Array, indices: Array, *, at: Shard) -> Array:
         index, owned = self.locate(indices, at.inputs[0])
-        return table[index] if owned.all() else np.where(owned, table[index], table.dtype.type(0))
+        if owned.all():
+            return table[index]
+        result, (index, picks) = np.zeros(at.outputs[0].shape, table.dtype), _only(index, owned)
+        result[picks] = table[index]
+        return result
 
     def vjp(self, grad: Value, out: Value, table: Value, indices: Value) -> Value:
         return self.writer(table.shape)(grad, indices)
@@ -190,9 +194,9 @@ class Accumulate(Indexed, abstract=True):
 
     def kernel(self, updates: Array, indices: Array, *, at: Shard) -> Array:
         index, owned = self.locate(indices, at.outputs[0])
-        neutral = _neutral(self.combine, updates.dtype)
-        result = np.full(at.outputs[0].shape, neutral)
-        UFUNCS[self.combine].at(result, index, np.where(owned, updates, neutral))
+        result = np.full(at.outputs[0].shape, _neutral(self.combine, updates.dtype))
+        index, picks = (index, ...) if owned.all() else _only(index, owned)
+        UFUNCS[self.combine].at(result, index, updates[picks])
         return result
 
     def vjp(self, grad: Value, out: Value, updates: Value, indices: Value) -> Value:
@@ -299,6 +303,12 @@ def _neutral(combine: Combine, dtype: DType) -> Array:
         return np.array(combine == "min", dtype)
     ends = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
     return np.array(ends[combine == "min"], dtype)
+
+
+def _only(index: tuple[Any, ...], owned: Array) -> tuple[tuple[Any, ...], Any]:
+    """The index of the picks that a shard owns, and their places among all picks."""
+    *parts, picks = np.broadcast_arrays(*index, owned.reshape(owned.shape[: np.ndim(index[-1])]))
+    return tuple(part[picks] for part in parts), picks
 
 
 def _owned(
