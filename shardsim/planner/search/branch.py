@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from heapq import heapify, heappop, heappush
-from itertools import count
+from itertools import count, islice
 from math import inf
 from typing import Any, NamedTuple
 
@@ -105,17 +105,16 @@ class Search:
     def leanest(self) -> list[Leaf]:
         """From the few meshes that promise the least memory, and from free tilings; least first."""
         space = self.space
-        ranked: dict[bool, list[tuple[_Prospect, Parallel]]] = {True: [], False: []}
-        for family in space.families:
+        ranked: dict[bool, list[Parallel]] = {True: [], False: []}
+        for family, pairs in space.families.items():
             # Only the smallest micro-batches, which come last.
-            smallest = {replace(keys, micro_batch=None): keys for keys in space.branches(family)}
-            for branch in smallest.values():
-                if found := self._prospects(branch):
-                    ranked[family is None].append((min(found, key=lambda own: own.nbytes), branch))
-        meshed, free = (
-            sorted(ranked[own], key=lambda pair: pair[0].nbytes) for own in (False, True)
-        )
-        leaves = [self._leanest_of(branch) for _, branch in meshed[:_LEAN_BRANCHES] + free[:1]]
+            branches = (keys for pair in pairs for keys in space.branches(family, *pair))
+            smallest = {replace(keys, micro_batch=None): keys for keys in branches}
+            ranked[family is None] += smallest.values()
+        leaves: list[Leaf] = []
+        for is_free, most in (False, _LEAN_BRANCHES), (True, 1):
+            usable = filter(self._prospects, sorted(ranked[is_free], key=self._least_bytes))
+            leaves += map(self._leanest_of, islice(usable, most))
         return sorted(leaves, key=lambda leaf: leaf.nbytes)
 
     def _leanest_of(self, branch: Parallel) -> Leaf:
@@ -151,39 +150,51 @@ class Search:
             )
             least = problem.network.minimise(problem.passes(space.may_overlap)).lower_bound
             bound = max(bound, least * devices / request.devices)
-        self._push(bound, 1, self._list_branches, family)
+        for dp, pp in space.families[family]:
+            uneven = plain.layers.imbalance(pp or 1)
+            self._push(bound * uneven, 1, self._list_branches, family, dp, pp, bound)
 
-    def _list_branches(self, family: Family | None, bound: float) -> None:
-        """Adds the kernels that are recomputed."""
+    def _list_branches(
+        self, family: Family | None, dp: int | None, pp: int | None, even: float, _: float
+    ) -> None:
+        """`even` is the family's bound, to which each adds the kernels that it recomputes."""
         space = self.space
-        for keys in space.branches(family):
-            options, layers = space.options(keys), space.model(keys.recompute).layers
-            again = (layers.total - space.plain.layers.total) / options.devices * slowdown(options)
-            self._push(bound + max(again, 0), 1, self._open_branch, family, keys, None)
+        for keys in space.branches(family, dp, pp):
+            if self._least_bytes(keys) <= self.limit:
+                options, layers = space.options(keys), space.model(keys.recompute).layers
+                again = (layers.total - space.plain.layers.total) / options.devices
+                passes = (even + max(again, 0) * slowdown(options)) * options.stages
+                least = passes / options.stages * layers.imbalance(options.stages)
+                self._push(least, 2, self._open_branch, family, keys, passes, None)
+
+    def _least_bytes(self, branch: Parallel) -> float:
+        options, model = self.space.options(branch), self.space.model(branch.recompute)
+        stage = self.space.zero_stages(branch, options)[-1] or 0
+        return model.floors.nbytes(replace(options, zero_stage=stage), model.has_strategies)
 
     def _open_branch(
         self,
         family: Family | None,
         keys: Parallel,
-        before: tuple[float, list[_Prospect]] | None,
+        passes: float,
+        prospects: list[_Prospect] | None,
         bound: float,
     ) -> None:
         """Builds its tables, unless what is known by now gives it a higher bound."""
         space, options = self.space, self.space.options(keys)
         model, batch = space.model(keys.recompute), space.batch or 1
-        passes, prospects = before or (bound * options.stages, self._prospects(keys))
         replicas = options.mesh.dp if options.mesh else options.stage_devices
         rows = batch / replicas / options.micro_batches
         known = self._known[family, keys.sequence_parallel]
         rates = (s for n, own, s in known if n % rows == 0 and own in (None, keys.recompute))
         passes = max(passes, max(rates, default=0) * batch / replicas)
-        prospects = [own for own in prospects if own.nbytes <= self.limit]
+        prospects = [own for own in prospects or self._prospects(keys) if own.nbytes <= self.limit]
         better = min(
             (passes * own.pipeline.stretch + own.seconds for own in prospects), default=inf
         )
         if better > bound * (1 + 1e-9):
             if prospects:
-                self._push(better, 2, self._open_branch, family, keys, (passes, prospects))
+                self._push(better, 2, self._open_branch, family, keys, passes, prospects)
             return
 
         self.branches += 1

@@ -1,5 +1,6 @@
 """Bounds that need no table: every tensor is taken to be spread as evenly as its mesh allows."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -7,7 +8,15 @@ import numpy as np
 from shardsim.layout import axes as ax
 from shardsim.planner.options import Options
 from shardsim.planner.search.candidates import Candidates
-from shardsim.planner.search.objective import Activations, Storage, holding, itemsizes, runs
+from shardsim.planner.search.objective import (
+    Activations,
+    Storage,
+    holding,
+    itemsizes,
+    moments,
+    runs,
+)
+from shardsim.planner.search.pipeline import Pipeline
 from shardsim.planner.search.terms import Terms
 
 
@@ -19,6 +28,17 @@ class Floors:
     def activations(self, options: Options) -> Activations:
         parts = options.stage_devices * options.micro_batches
         return Activations(*((inner / parts, outer / parts) for inner, outer in self._uncut))
+
+    def nbytes(self, options: Options, is_free: bool) -> float:
+        """Whatever the schedule: the first stage holds a micro-batch for every stage."""
+        count, software = options.micro_batches, options.costs.software
+        storage = self.storage(replace(options, micro_batches=min(count, 2)), is_free)
+        share, holds = 1 / options.stages, min(count, options.stages)
+        pipeline = Pipeline(
+            0, (share, 0), 0, holds if options.schedule != "none" else 1, 0, 0, 0, 0, 0
+        )
+        first = moments(storage, self.activations(options), pipeline, software)[0]
+        return first + software.fixed_bytes
 
     def storage(self, options: Options, is_free: bool) -> Storage:
         """`is_free` says that any op may have any cuts, as under strategies of the user's own."""

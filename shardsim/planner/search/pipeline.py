@@ -17,7 +17,7 @@ from shardsim.planner.stages import balanced
 class Pipeline(NamedTuple):
     stretch: float  # the critical path, over the time of all passes on one stage
     shares: tuple[float, float]  # the fullest stage's: of the repeated blocks, and of the rest
-    layers: float  # on that stage
+    layers: float  # in one of its chunks
     first_holds: float  # micro-batches in flight on the first stage
     last_holds: float
     waiting: float  # micro-batches whose weight gradients the last stage puts off
@@ -68,12 +68,18 @@ class Layers:
         waiting = min(count, (stages - 1) / chunks) * (schedule == "zero-bubble")
         is_divided = len(self.blocks) >= options.chunks
         shares = blocks, 1 if stages == 1 else 0.5 if is_divided else blocks
-        layers = blocks * (len(self.blocks) or self._products or 1)
+        layers = blocks * (len(self.blocks) or self._products or 1) / chunks
         forward = self.total / options.devices / (3 if self.terms.trains else 1)
         return Pipeline(
             path, shares, layers, holds[0], holds[1], waiting, forward, 1 / (count * chunks),
             self._sends(options),
         )  # fmt: skip
+
+    def imbalance(self, stages: int) -> float:
+        """At least, however the blocks are divided: the slowest stage over the average."""
+        if len(self.blocks) < stages or not self.blocks or not self.total:
+            return 1
+        return max(1, -(-len(self.blocks) // stages) * min(self._by_layer) * stages / self.total)
 
     def division(self, stages: int, interleaving: int, wish: object) -> tuple[float, float]:
         """The largest share that a stage has: of the time, and of the blocks."""

@@ -98,16 +98,14 @@ class Space:
             )
         return found
 
-    def branches(self, family: Family | None) -> Iterator[Parallel]:
+    def branches(self, family: Family | None, dp: int | None, pp: int | None) -> Iterator[Parallel]:
         keys, mesh = self.keys, dict[str, Any]()
         sequence: Sequence[bool | None] = [keys.sequence_parallel]
         if family:
             mesh = {"cp": family.cp, "tp": family.tp, "ep": family.ep if family.ep > 1 else keys.ep}
             if keys.sequence_parallel is None and family.tp > 1:
                 sequence = [None, True]
-        for (dp, pp), recompute, is_cut in product(
-            self.families[family], self._recomputes, sequence
-        ):
+        for recompute, is_cut in product(self._recomputes, sequence):
             own = replace(keys, dp=dp, pp=pp, recompute=recompute, sequence_parallel=is_cut, **mesh)
             if keys.tp_overlap is None and is_cut and self.may_overlap:
                 own = replace(own, tp_overlap=True)
