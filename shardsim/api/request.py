@@ -10,6 +10,7 @@ from typing import Any
 from shardsim import context
 from shardsim.api.keep import check_model
 from shardsim.api.tracing import Traced, abstract, trace_net
+from shardsim.common.settings import count
 from shardsim.common.tree import tensors_in
 from shardsim.cost.cluster import Cluster, load_cluster
 from shardsim.cost.model import Costs
@@ -104,9 +105,13 @@ def setup_for(
     if not callable(net):
         raise ArgumentTypeError(f"The net must be a Cell or a function, not {type(net).__name__}.")
     settings = context.parallel
+    devices = settings.device_num if devices is None else count("devices", devices)
     own_mode = _mode(mode, devices)
-    devices = settings.device_num if devices is None else devices
     devices = 1 if own_mode == "stand_alone" else devices
+    if own_mode == "data_parallel" and settings.global_rank >= devices > 1:
+        raise PlanError(
+            f"global_rank is {settings.global_rank}, but the ranks are 0 to {devices - 1}."
+        )
     keys = Parallel.of(parallel or {})
     if strategy and devices != 1 and own_mode != "data_parallel":
         keys = _with_keys_of(strategy, keys, devices)
@@ -158,7 +163,7 @@ def _with_keys_of(strategy: str | Path, given: Parallel, devices: int) -> Parall
         if asked.get(key, value) != value:
             raise StrategyError(
                 f"{source.place([key] if key == 'devices' else ['parallel', key])}: the plan has "
-                f"{key}={value}, but {key}={asked[key]} is asked for. Make them agree, or plan anew."
+                f"{key}={value}, but {key}={asked[key]} is asked for. Make them agree, or replan."
             )
     return replace(given, **own)
 
@@ -168,11 +173,10 @@ def _recomputation(parallel: Parallel, software: Software) -> str:
     return "products" if is_by_op else parallel.recompute or "none"
 
 
-def _mode(mode: str | None, devices: int | None) -> Mode:
+def _mode(mode: str | None, devices: int) -> Mode:
     if mode is None:
         own = _MODES[context.parallel.parallel_mode]
-        is_several = (devices or context.parallel.device_num) != 1
-        return "semi_auto" if own == "stand_alone" and is_several else own
+        return "semi_auto" if own == "stand_alone" and devices > 1 else own
     if not isinstance(mode, str) or mode.lower() not in _MODES:
         raise ArgumentError(f"There is no mode {mode!r}. {suggest(mode, _MODES)}")
     return _MODES[mode.lower()]
