@@ -29,6 +29,9 @@ class Tensor(Methods):
     def __init__(
         self, input_data: Any = None, dtype: Any = None, shape: Any = None, init: Any = None
     ) -> None:
+        if input_data is None and isinstance(shape, tuple | list) and None in shape:
+            self.__class__ = _Dynamic
+            return
         if (shape is None) != (init is None) or (input_data is None) == (init is None):
             raise ArgumentTypeError(
                 f"{user_line()}: a Tensor takes either its data, or both `shape` and `init`."
@@ -145,6 +148,14 @@ class Tensor(Methods):
 
     def __repr__(self) -> str:
         return f"Tensor(shape={list(self.shape)}, dtype={self.dtype}, value={self})"
+
+
+class _Dynamic(Tensor):
+    """A shape with None in it, which is good for `Cell.set_inputs` only."""
+
+    @property
+    def _value(self) -> Value:  # type: ignore[override]
+        raise ShapeError(f"{user_line()}: a plan needs every size. Pass a tensor of a real shape.")
 
 
 Methods.plain_type = Tensor

@@ -216,6 +216,10 @@ class Cell:
     def trainable_params(self, recurse: bool = True) -> list[Parameter]:
         return [p for p in self.get_parameters(recurse) if p.requires_grad]
 
+    def infer_param_pipeline_stage(self) -> list[Parameter]:
+        """Those of every stage, as one process stands for all ranks."""
+        return self.trainable_params()
+
     def untrainable_params(self, recurse: bool = True) -> list[Parameter]:
         return [p for p in self.get_parameters(recurse) if not p.requires_grad]
 

@@ -154,6 +154,18 @@ def test_a_functional_training_loop_equals_one_device(ms, style):
     np.testing.assert_allclose(train(4), train(1), rtol=1e-5)
 
 
+def test_a_model_takes_the_settings_of_its_network(ms):
+    on(8, "stand_alone")
+    net = ms.parallel.auto_parallel.AutoParallel(Product(((2, 1), (1, 4))))
+    net.set_inputs(dynamic := ms.Tensor(shape=[None, 32], dtype=ms.float32))
+    model = ms.Model(net, nn.MSELoss(), nn.SGD(net.trainable_params()))
+    model.train(1, [(zeros(2, 32), zeros(2, 64))])
+    assert model.train_network.parameter_layout_dict["w"].slice_shape == [32, 16]
+    assert context.parallel.parallel_mode == "stand_alone"
+    with pytest.raises(ValueError, match="every size"):
+        net.compile(dynamic)
+
+
 def test_a_network_is_fed_from_its_data_set(ms):
     on(4)
     data = ms.dataset.NumpySlicesDataset(np.arange(4.0), shuffle=False).batch(2)

@@ -1,6 +1,8 @@
 """`Model` as MindSpore has it, and feeding a network from a queue."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import wraps
 from typing import Any
 
 from shardsim import context, nn, ops, train
@@ -12,12 +14,27 @@ from shardsim.planner.assign import is_forward
 __all__ = ["DatasetHelper", "Model", "connect_network_with_dataset"]
 
 
+def _in_networks_context(method: Callable[..., Any]) -> Callable[..., Any]:
+    """An `AutoParallel` network brings its own settings."""
+
+    @wraps(method)
+    def within(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        with getattr(self._network, "as_context", nullcontext)():
+            return method(self, *arguments, **keywords)
+
+    return within
+
+
 class Model(train.Model):
+    fit, eval = _in_networks_context(train.Model.fit), _in_networks_context(train.Model.eval)
+
+    @_in_networks_context
     def train(self, *arguments: Any, **keywords: Any) -> None:
         super().train(*arguments, **keywords)
         if is_strict() and context.parallel.pipeline_stages > 1:
             _list_own_stage(self._train_network)
 
+    @_in_networks_context
     def build(self, train_dataset: Any = None, valid_dataset: Any = None, **options: Any) -> None:
         """Plan for each data set's first batch. Nothing runs."""
         for dataset, network in (
@@ -28,11 +45,13 @@ class Model(train.Model):
                 batch = next(iter(dataset.create_tuple_iterator(num_epochs=1)))
                 network.set_train(dataset is train_dataset).compile(*implicit.whole_batch(batch))
 
+    @_in_networks_context
     def predict(self, *predict_data: Any) -> Any:
         if context.parallel.is_planned:
             _check_prediction()
         return super().predict(*predict_data)
 
+    @_in_networks_context
     def infer_predict_layout(self, *predict_data: Any) -> dict[str, Any]:
         _check_prediction()
         return super().infer_predict_layout(*predict_data)
