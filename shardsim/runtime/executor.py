@@ -15,7 +15,7 @@ from shardsim.errors import RunError
 from shardsim.graph.state import Initial
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout, Region
-from shardsim.program.ir import Accumulate, Buffer, Compute, Program, kind_of
+from shardsim.program.ir import Accumulate, Buffer, Compute, Program, Send, kind_of
 from shardsim.program.order import Step, Unrolled
 from shardsim.runtime.actions import Action, RankFailure, Worker, prepare
 from shardsim.runtime.routes import Shards, Stage
@@ -117,7 +117,9 @@ class Executor:
                 self._run(slots)
         finally:
             self._position = None
-        self._updated = {slot(old): slots[slot(new)] for _, old, new in self.program.state if new}
+        self._updated = {
+            slot(old): slots.get(slot(new), {}) for _, old, new in self.program.state if new
+        }
         return [self._collect(slots, stage, buffer) for stage, buffer in self.program.outputs]
 
     def keep(self, is_on: bool) -> dict[int, Shards]:
@@ -158,7 +160,7 @@ class Executor:
             if self.observer:
                 self.observer(step, slots)
             for free in frees:
-                del slots[free]
+                slots.pop(free, None)
 
     def _timed(self, step: Step, action: Action, operands: list[Shards]) -> Sequence[Shards]:
         instruction, label = step.instruction, step.instruction.label
@@ -196,12 +198,17 @@ class Executor:
         needed = {slot(y, m) for y in results for m in range(y.layout.micro_batches)}
         action = cache(lambda instruction, stage: prepare(instruction, stage, self.worker))
         prepared = []
+        ranks = self.worker.packing.ranks(self.worker.number)
+        stages = range(ranks[0] // program.stage_devices, ranks[-1] // program.stage_devices + 1)
         for step in reversed(self._unrolled.steps):
             instruction = step.instruction
-            is_timed = any(
+            receives = isinstance(instruction, Send) and instruction.to in stages
+            if not (step.stage in stages or receives):
+                continue
+            is_looped = any(
                 b.layout.micro_batches > 1 for b in instruction.inputs + instruction.outputs
             )
-            stage = self._stage(step.stage, step.micro_batch if is_timed else 0)
+            stage = self._stage(step.stage, step.micro_batch if is_looped else 0)
             reads = step.inputs + step.outputs * isinstance(instruction, Accumulate)
             frees = list(set(step.inputs + step.outputs) - needed)
             needed.update(frees)
@@ -220,7 +227,7 @@ class Executor:
     def _collect(self, slots: dict[int, Shards], stage: int, buffer: Buffer) -> Pieces:
         pieces = []
         for owner in buffer.layout.owners(self.program.reporter):
-            shards = slots[self._unrolled.slot(buffer, owner // ax.TIME)]
+            shards = slots.get(self._unrolled.slot(buffer, owner // ax.TIME), {})
             if (rank := self._stage(stage).actual(owner)) in shards:
                 pieces.append((buffer.layout.region(owner), shards[rank]))
         return pieces

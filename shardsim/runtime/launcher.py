@@ -5,6 +5,7 @@ that cleans up once the user's program is gone, however it went. To start quickl
 nothing of shardsim, and so speaks in built-in types.
 """
 
+import ctypes
 import importlib
 import logging
 import os
@@ -12,13 +13,13 @@ import pickle
 import shutil
 import signal
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 _START_SECONDS = 120
+_SET_CHILD_SUBREAPER = 36
 # Warm actors reserve no CPU, which would keep the user's own Ray tasks waiting for ever.
 _BUNDLE = {"memory": float(64 << 20)}
 _STORE_BYTES = 80 << 20  # about the least that Ray accepts; no tensor passes through it
@@ -93,6 +94,8 @@ def _ray() -> Any:
 
 def _start_private(home: str, undo: ExitStack) -> None:
     """By default Ray contacts addresses outside the machine. See "Privacy" in docs/runtime.md."""
+    if sys.platform == "linux":  # so that actors whose raylet has died are still our descendants
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.mkdir(home, 0o700)
     undo.callback(shutil.rmtree, home, ignore_errors=True)
     undo.callback(_end_descendants)
@@ -127,16 +130,11 @@ def _end_descendants() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if not (psutil := sys.modules.get("psutil")):  # Ray brings it, before it starts anything
         return
-    processes = psutil.Process().children(recursive=True)
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.005)
-    with suppress(ChildProcessError):
-        while True:
+    while processes := psutil.Process().children(recursive=True):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        with suppress(ChildProcessError):
             os.wait()
 
 

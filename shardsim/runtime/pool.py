@@ -9,7 +9,6 @@ import pickle
 import socket
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -36,8 +35,12 @@ class Pool:
     """
 
     def __init__(self, ray: Keeper | UsersRay) -> None:
-        self.ray, self.lock, self.owner = ray, threading.RLock(), os.getpid()
-        self._node, self.cores = ray.call("survey")
+        self._ray, self.lock, self.owner = ray, threading.RLock(), os.getpid()
+        try:
+            self._node, self.cores = ray.call("survey")
+        except BaseException:
+            ray.stop()
+            raise
         self.addresses: list[channels.Address] = []
         self.loss: str | None = None  # why the actors are gone
         self._lines: list[socket.socket] = []
@@ -58,10 +61,11 @@ class Pool:
         self._closed[plan] = size
 
     def discard(self, loss: str) -> None:
-        self.loss = self.loss or loss
-        self._unlink()
-        with suppress(RunError):
-            self.ray.call("remove")
+        """A private Ray goes too, since what has hit an actor may have hit it as well."""
+        if not self.loss:
+            self.loss = loss
+            self._unlink()
+            self._ray.stop()
 
     def ask(self, request: Request, arguments: Sequence[bytes], timeout: float) -> list[Any]:
         """Give the first actors one pickled argument each. Returns their results."""
@@ -85,7 +89,7 @@ class Pool:
     def _link(self, size: int) -> None:
         self._unlink()
         try:
-            self.addresses = [channels.Address(*door) for door in self.ray.call("link", size)]
+            self.addresses = [channels.Address(*door) for door in self._ray.call("link", size)]
             for address in self.addresses:
                 line = channels.call_at(address, channels.DRIVER, self._node, _CONNECT_SECONDS)
                 self._lines.append(line)
@@ -130,6 +134,7 @@ class Pool:
 
 
 _POOLS: dict[str | None, Pool] = {}
+_FINDING = threading.Lock()
 os.register_at_fork(after_in_child=_POOLS.clear)
 
 
@@ -138,19 +143,9 @@ def pool_at(address: str | None) -> Pool:
     users = None if address else UsersRay.identity()
     address = address or os.environ.get("RAY_ADDRESS")
     key = users or address
-    if old := _POOLS.get(key):
-        old.check()
-        if not old.loss:
-            return old
-        try:
-            _POOLS[key] = Pool(old.ray)
-            return _POOLS[key]
-        except RunError:  # not only the actors are gone
-            _POOLS.pop(key).ray.stop()
-    ray = UsersRay() if users else Keeper(address)
-    try:
-        _POOLS[key] = Pool(ray)
-    except BaseException:
-        ray.stop()
-        raise
-    return _POOLS[key]
+    with _FINDING:
+        if pool := _POOLS.get(key):
+            pool.check()
+        if not pool or pool.loss:
+            pool = _POOLS[key] = Pool(UsersRay() if users else Keeper(address))
+    return pool

@@ -86,6 +86,8 @@ class Keeper:
         return result
 
     def stop(self) -> None:
+        if self not in _KEEPERS:
+            return
         with suppress(OSError, ValueError):
             self._send(None)  # closing the pipe is not enough if a forked child has it too
         if self._unanswered > 1:

@@ -26,6 +26,7 @@ class RayWorkers:
         self.packing = Packing(program.devices, self.count)
         self._plan, self._last, self._committed = next(_serials), 0, 0
         self._forget = weakref.finalize(self, self.pool.forget, self._plan, self.count)
+        self._forget.atexit = False  # the user's exit handlers may still read parameters
         self.call("open", [(program, self.packing, index) for index in range(self.count)])
 
     @property
@@ -42,8 +43,7 @@ class RayWorkers:
         with self.pool.lock:
             if self.pool.loss:
                 raise DeviceLostError(
-                    f"The state on the devices is gone. {self.pool.loss} To go on, close the plan "
-                    "and load a checkpoint."
+                    f"The state on the devices is gone. {self.pool.loss} Load a checkpoint."
                 )
             self._last = next(_serials)
             request = Request(self._plan, method, self._last, self._committed, closed=())

@@ -14,6 +14,8 @@ from shardsim.runtime.routes import Stage
 from shardsim.runtime.stopwatch import Span
 from shardsim.runtime.workers import Workers
 
+_BATCH_BYTES = 8 << 20
+
 
 class Session:
     """`constants` are the program's last inputs, which are sent only once."""
@@ -65,24 +67,23 @@ class Session:
         self.workers.close()
 
     def _load(self, first_constant: int) -> None:
-        stale = {
-            state: state.read() if state.content is None else state.content
-            for state in self._indices
-            if self._loaded.get(state) != state.version
-        }
-        if not (stale or self._unsent):
-            return
-        contents = {self._indices[state]: content for state, content in stale.items()}
-        loads = [
-            Load(
-                {i: need.resident(i, content) for i, content in contents.items()},
-                {i: need.input(i, x) for i, x in enumerate(self._unsent, first_constant)},
-            )
-            for need in self._needs
-        ]
-        self.workers.call("load", loads)
-        self._loaded |= {state: state.version for state in stale}
-        self._unsent = ()
+        """Send what the devices lack. A message exists in several copies, so none is large."""
+        if self._unsent:
+            constants = list(enumerate(self._unsent, first_constant))
+            loads = [Load({}, {i: need.input(i, x) for i, x in constants}) for need in self._needs]
+            self.workers.call("load", loads)
+            self._unsent = ()
+        stale = [state for state in self._indices if self._loaded.get(state) != state.version]
+        while stale:
+            batch, size = {}, 0
+            while stale and size < _BATCH_BYTES:
+                state = stale.pop()
+                batch[state] = state.read() if state.content is None else state.content
+                size += 0 if callable(batch[state]) else state.spec.nbytes
+            contents = [(self._indices[state], content) for state, content in batch.items()]
+            loads = [Load({i: n.resident(i, x) for i, x in contents}, {}) for n in self._needs]
+            self.workers.call("load", loads)
+            self._loaded |= {state: state.version for state in batch}
 
 
 class _Needs:
@@ -123,8 +124,10 @@ def _crop(array: Array, box: Region) -> Content:
 
 
 def _whole(spec: Spec, parts: Iterable[Pieces]) -> Array:
-    whole = np.empty(spec.shape, spec.dtype)
+    whole, filled = np.empty(spec.shape, spec.dtype), 0
     for pieces in parts:
         for region, shard in pieces:
             whole[region.slices] = shard
+            filled += shard.size
+    assert filled >= whole.size, spec
     return whole

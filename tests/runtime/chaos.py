@@ -32,22 +32,32 @@ class Killer:
 
     def arm(self, kills):
         self.due, self.timers = set(self.rng.sample(range(1, STEPS - 10), kills)), []
+        self.in_next_save = []  # a save is too short to be hit often by chance
 
     def on_step(self, step, loss):
         if step in self.due:
             self.due.remove(step)
             victim = self.rng.choice(actors_of(os.getpid()))
-            self.timers.append(threading.Timer(self.rng.uniform(0, 0.03), self.kill, [victim]))
-            self.timers[-1].start()
+            if self.rng.random() < 0.4:
+                self.in_next_save.append(victim)
+            else:
+                self.kill_within(0.03, victim)
+
+    def kill_within(self, seconds, victim):
+        self.timers.append(threading.Timer(self.rng.uniform(0, seconds), self.kill, [victim]))
+        self.timers[-1].start()
 
     def kill(self, victim):
         with suppress(ProcessLookupError):
+            moment = "during a checkpoint" if self.is_saving else "during a step"
             os.kill(victim, signal.SIGKILL)
-            self.moments["during a checkpoint" if self.is_saving else "during a step"] += 1
+            self.moments[moment] += 1
 
     def watching(self, save):
         def watched(*arguments):
             self.is_saving = True
+            while self.in_next_save:
+                self.kill_within(0.005, self.in_next_save.pop())
             try:
                 save(*arguments)
             finally:

@@ -150,7 +150,9 @@ def test_a_stuck_step_says_who_waits_for_whom():
     assert "ranks 0, 1: waiting for ranks 2, 3 at test_ray.py:" in str(caught.value)
     assert "ranks 2, 3: busy at the injected delay" in str(caught.value)
     with pytest.raises(DeviceLostError, match="The state on the devices is gone"):
-        net.total.asnumpy()
+        plan.run(x)
+    net.total.set_data(1)
+    assert plan.run(x).asnumpy() == 30
 
 
 def test_a_killed_actor_ends_a_job_unless_it_has_checkpoints(tmp_path):
