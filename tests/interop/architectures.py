@@ -2,6 +2,8 @@
 
 import pytest
 
+from shardsim import nn
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
@@ -16,6 +18,7 @@ _LAYERS = {
 SETTINGS = {
     "GPT2LMHeadModel": _TOKENS | {"n_layer": 2, "n_embd": 24, "n_head": 6, "n_positions": 16},
     "LlamaForCausalLM": _TOKENS | _LAYERS | {"num_key_value_heads": 2, "tie_word_embeddings": True},
+    "MixtralForCausalLM": _TOKENS | _LAYERS | {"num_key_value_heads": 2, "num_local_experts": 4},
     "BertForMaskedLM": _TOKENS | _LAYERS | {"max_position_embeddings": 16},
     "ViTForImageClassification": _LAYERS | {"image_size": 16, "patch_size": 8, "num_labels": 5},
     "ResNetForImageClassification": {
@@ -40,3 +43,12 @@ def inputs_for(model, rows=6):
     if model.config.model_type == "bert":
         given["attention_mask"] = (torch.arange(8) < torch.randint(3, 9, (rows, 1))).long()
     return given
+
+
+class Loss(nn.Cell):
+    def __init__(self, net):
+        super().__init__(auto_prefix=False)
+        self.net = net
+
+    def construct(self, ids):
+        return self.net(input_ids=ids, labels=ids).loss

@@ -65,7 +65,7 @@ def our_step(folder, target, model, parallel):
 def steps(tmp_path_factory):
     folders = {case: tmp_path_factory.mktemp("case") for case in CASES}
     ours = {case: our_step(folders[case], case.split(",")[0], *CASES[case]) for case in CASES}
-    script = [sys.executable, str(Path(__file__).with_name("framework_steps.py"))]
+    script = [sys.executable, "-Wignore", str(Path(__file__).with_name("framework_steps.py"))]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     processes = [
         subprocess.Popen(
@@ -91,5 +91,5 @@ def test_the_framework_takes_our_step(steps, case):
         np.testing.assert_allclose(found[name], value, rtol=1e-4, atol=1e-5, err_msg=name)
     issued = json.loads((folder / "collectives.json").read_text())
     print(f"\n{case}\n  plan   {sorted(planned.items())}\n  issued {sorted(issued.items())}")
-    if "data parallel" in case:
-        assert issued == planned
+    if "data parallel" in case:  # PyTorch's mean loss also adds up the rows that it counted
+        assert Counter(issued) == planned + Counter(AllReduce=int("dtensor" in case))

@@ -59,6 +59,7 @@ def on_dtensor(rank, *folders):
     import torch
     import torch.distributed as dist
     from torch.distributed.tensor.debug import CommDebugMode
+    from torch.nn.attention import SDPBackend, sdpa_kernel
 
     store = Path(folders[0]) / "store"
     dist.init_process_group("gloo", f"file://{store}", world_size=4, rank=int(rank))
@@ -71,7 +72,8 @@ def on_dtensor(rank, *folders):
         mesh = plan.make_mesh("cpu")
         model = plan.parallelize(torch_model(folder, weights), mesh)
         x, labels = plan.place_inputs(mesh, torch.tensor(batch[0]), torch.tensor(batch[1]).long())
-        with plan.implicit_replication(), CommDebugMode() as seen:
+        # DTensor has no rule for the fused attention of CPUs.
+        with plan.implicit_replication(), sdpa_kernel(SDPBackend.MATH), CommDebugMode() as seen:
             logits = getattr(out := model(x), "logits", out)
             loss = torch.nn.functional.cross_entropy(logits.movedim(-1, 1), labels)
             loss.backward()

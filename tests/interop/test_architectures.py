@@ -8,7 +8,7 @@ import pytest
 import shardsim as ms
 from shardsim import nn
 from shardsim.graph.ir import Repeat
-from tests.interop.architectures import SETTINGS, inputs_for, tiny, torch
+from tests.interop.architectures import SETTINGS, Loss, inputs_for, tiny, torch
 
 
 @cache
@@ -38,7 +38,7 @@ def test_names_ties_and_buffers_are_kept(name):
     assert [p.name for p in net.untrainable_params()] == [n for n, _ in model.named_buffers()]
 
 
-@pytest.mark.parametrize("name", list(SETTINGS)[:4])
+@pytest.mark.parametrize("name", list(SETTINGS)[:-1])
 def test_layers_share_one_body(name):
     graph = planned(name, devices=2)._planned.graph
     first, second = (node for node in graph.nodes if isinstance(node, Repeat))
@@ -58,15 +58,6 @@ def test_llama_keeps_its_large_ops_whole():
 def test_a_product_of_flattened_rows_gets_its_sequence_back():
     ops = {op["name"]: op for op in planned("GPT2LMHeadModel", devices=2).to_dict()["ops"]}
     assert ops["transformer.h.0.mlp.c_fc.matmul"]["strategy"] == [[2, 1, 1], [1, 1]]
-
-
-class Loss(nn.Cell):
-    def __init__(self, net):
-        super().__init__(auto_prefix=False)
-        self.net = net
-
-    def construct(self, ids):
-        return self.net(input_ids=ids, labels=ids).loss
 
 
 @pytest.mark.parametrize(

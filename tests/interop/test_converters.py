@@ -98,6 +98,7 @@ CASES = {name: unary(name) for name in UNARY.split()} | {
     "index add": lambda x, i, y: (x.index_add(0, i, y), x.index_add(1, i, y[:, :3])),
     "write slices": lambda x, v: (written(x, 1, v), written(x, np.s_[:, 1::2], v[:2])),
     "write indices": lambda x, v, i, mask: (written(x, i[:2], v), written(x, mask, 0.0)),
+    "histogram": lambda x: x.detach().histc(4, -1, 1),
     "masked scatter": lambda x, mask, w: x.masked_scatter(mask, w),
     "fill": lambda x: (
         torch.zeros_like(x),
@@ -144,6 +145,14 @@ CASES = {name: unary(name) for name in UNARY.split()} | {
         F.avg_pool3d(volume, 3, (1, 2, 2), 1, count_include_pad=False),
     ),
     "adaptive pool": lambda image: [F.adaptive_avg_pool2d(image, size) for size in (1, (3, 4))],
+    "adaptive max": lambda image: F.adaptive_max_pool2d(image, (1, 3), True),
+    "bilinear": lambda x, y, t: F.bilinear(x[:, :3], y, t, t[:, 0, 0]),
+    "distances": lambda x, w: (torch.cdist(x, w), torch.cdist(x, w, 1)),
+    "embedding bags": lambda w, j, i, x: [
+        F.embedding_bag(j, w, mode="mean", padding_idx=1),
+        F.embedding_bag(j, w, mode="sum", per_sample_weights=x),
+        F.embedding_bag(j.flatten(), w, i.sort()[0], mode="max"),
+    ],
     "upsample": lambda image: [
         F.interpolate(image, (9, 4), mode=mode) for mode in ("nearest", "bilinear")
     ],

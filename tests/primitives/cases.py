@@ -10,6 +10,7 @@ from shardsim.primitives import (
     basic,
     comparison,
     contraction,
+    grouped,
     indexing,
     maths,
     matrix,
@@ -148,6 +149,16 @@ PRODUCTS = [
     Case(contraction.MatMul(True, True), [(5, 4), (2, 5)], lambda a, b: a.T @ b.T),
     Case(contraction.MatMul(False, True), [(2, 4, 5), (3, 5)], lambda a, b: a @ b.T),
     Case(contraction.BatchMatMul(), [(4, 2, 5), (1, 5, 3)], np.matmul),
+    Case(
+        grouped.GroupedMatMul(),
+        [(6, 4), (4, 4, 5), np.array([2, 2, 3, 5])],
+        lambda x, w, _: np.vstack([x[:2] @ w[0], x[2:3] @ w[2], x[3:5] @ w[3], np.zeros(5)]),
+    ),
+    Case(
+        grouped.GroupedOuter(),
+        [(6, 4), (6, 5), np.array([2, 2, 5])],
+        lambda a, b, _: [a[:2].T @ b[:2], np.zeros((4, 5)), a[2:5].T @ b[2:5]],
+    ),
     Case(contraction.SumOfOuter(), [(5, 2), (5, 4)], lambda a, b: a.T @ b),
     Case(
         contraction.Einsum(("ijs", "jk", "k"), "ki"),

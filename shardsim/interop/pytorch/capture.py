@@ -85,6 +85,7 @@ def capture(module: torch.nn.Module, modes: Mapping[str, bool], arguments: Any) 
     flat = _Flat(module, arguments, results.append)
     with _prepared(module, modes) as names, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own, about its internals
+        warnings.filterwarnings("ignore", ".*_flat_weights")  # and about its recurrent layers
         try:
             exported = torch.export.export(flat, tuple(map(_blank, leaves(arguments, Spec))))
             # Decomposing traces it all a second time, and most models can do without.
@@ -128,11 +129,12 @@ def _warning_of_own_gradients() -> AbstractContextManager[Any]:
     apply = vars(torch.autograd.Function)["apply"].__func__
 
     def warning(function: type, *arguments: Any, **keywords: Any) -> Any:
-        warnings.warn(
-            f"{function.__name__}.backward is not imported: gradients will be those of its "
-            "forward. For others, make it a custom op and register a converter.",
-            stacklevel=2,
-        )
+        if not function.__name__.startswith("GeneratedBackwardFor"):  # a custom op's, which stays
+            warnings.warn(
+                f"{function.__name__}.backward is not imported: gradients will be those of its "
+                "forward. For others, make it a custom op and register a converter.",
+                stacklevel=2,
+            )
         return apply(function, *arguments, **keywords)
 
     return patch.object(torch.autograd.Function, "apply", classmethod(warning))
@@ -231,8 +233,10 @@ def _read(exported: ExportedProgram, result: Any, state: set[str]) -> Recording:
     inputs = {spec.arg.name: spec for spec in exported.graph_signature.input_specs}
     positions = {name: i for i, name in enumerate(exported.graph_signature.user_inputs)}
 
-    def step_of(node: Node) -> Step:
+    def step_of(node: Node) -> Any:
         """A constant becomes a step where it is first read."""
+        if isinstance(known.get(node), int | float):
+            return known[node]
         if node not in steps:
             steps[node] = Step(CONSTANT, [array_of(compact(known[node]))], spec_of(known[node]))
             ordered.append(steps[node])

@@ -87,6 +87,11 @@ def _input(job: Job, module: Any) -> Input:
         if seq > positions and not getattr(config, "rope_parameters", None):
             raise job.error("model.seq", f"this model has {positions} positions, not {seq}.")
         return Input(Spec((rows, seq), dtypes.int64), config.vocab_size)
+    if config.is_encoder_decoder:
+        cause = (
+            f"it needs tokens beside {module.main_input_name}; use ms.from_torch in model.python."
+        )
+        raise job.error(_KEY, cause)
     shape = model.input_shape
     if shape is None and module.main_input_name == "pixel_values":
         size = getattr(config, "image_size", 224)

@@ -8,6 +8,7 @@ from shardsim import ops
 from shardsim.common.functions import algebra, creation, reductions, shapes
 from shardsim.common.methods import wrap
 from shardsim.dtypes import bool_, epsilon
+from shardsim.errors import ArgumentError
 from shardsim.graph import trace
 from shardsim.graph.ir import Spec, Value
 from shardsim.interop.pytorch.converters.pointwise import scaled
@@ -19,6 +20,7 @@ from shardsim.primitives.basic import Fill
 from shardsim.primitives.comparison import NotEqual, Select
 from shardsim.primitives.contraction import BatchMatMul, MatMul
 from shardsim.primitives.fused import wide
+from shardsim.primitives.grouped import GroupedMatMul
 from shardsim.primitives.maths import Rsqrt
 from shardsim.primitives.normalization import BatchNorm, BNInfer, LayerNorm, RmsNorm
 from shardsim.primitives.random import Dropout, next_key
@@ -50,6 +52,25 @@ def _add_product(bias: Value, a: Value, b: Value, beta: float, alpha: float) -> 
 @converts("matmul mm bmm mv dot")
 def _matmul(a: Value, b: Value) -> Value:
     return MatMul()(a, b) if a.ndim >= b.ndim == 2 else algebra.matmul(a, b)
+
+
+@converts("bilinear")
+def _bilinear(x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
+    return biased(algebra.einsum("...i,oij,...j->...o", x, weight, y), bias, x.ndim - 1)
+
+
+@converts("_cdist_forward")
+def _distances(x: Value, y: Value, order: float, _: Any) -> Value:
+    return reductions.norm(shapes.expand_dims(x, -2) - shapes.expand_dims(y, -3), order, -1)
+
+
+@converts("_grouped_mm transformers::grouped_mm_fallback")
+def _grouped_matmul(
+    x: Value, w: Value, ends: Value | None, bias: Any = None, _: Any = None
+) -> Value:
+    if bias or not ends:
+        raise ArgumentError("it needs offsets, and takes no bias.")
+    return GroupedMatMul()(x, w, ends)
 
 
 def _affine(x: Value, shape: Shape, gamma: Value | None, beta: Value | None) -> tuple[Value, Value]:

@@ -21,11 +21,12 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 def converts(names: str) -> Callable[[Function], Function]:
-    """`names` lists ATen overloads, as in "add.Tensor relu". A bare name is the default one."""
+    """`names` lists overloads, as in "add.Tensor relu library::op". ATen is implied."""
 
     def register(function: Function) -> Function:
         converter = Converter(function, "out" in inspect.signature(function).parameters)
-        CONVERTERS.update((f"aten.{name}", converter) for name in names.split())
+        for name in names.split():
+            CONVERTERS[name.replace("::", ".") if "::" in name else f"aten.{name}"] = converter
         return function
 
     return register

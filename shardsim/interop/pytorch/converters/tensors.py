@@ -127,6 +127,30 @@ def _embedding(table: Value, ids: Value, padding: int, by_frequency: bool, _: bo
     return Select()(is_padding, StopGradient()(rows), rows)
 
 
+@converts("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    table: Value, ids: Value, starts: Value, by_frequency: bool, mode: int, _: bool,
+    weights: Value | None, __: bool, padding: int, *, out: list[Spec],
+) -> tuple[Value | None, ...]:  # fmt: skip
+    """The other three results serve only PyTorch's backward pass."""
+    rows, shape = _embedding(table, ids, -1, by_frequency, False), out[0].shape
+    bags = (
+        reductions.cumsum(
+            GatherGrad(ids.shape, ignored="outside")(creation.ones_like(starts), starts)
+        )
+        - 1
+    )
+    bags = Select()(Equal()(ids, padding), -1, bags)
+    counts = GatherGrad(shape[:1], ignored="outside")(creation.ones_like(ids), bags)
+    counts, rows = (
+        shapes.expand_dims(counts, 1),
+        rows * shapes.expand_dims(weights, 1) if weights else rows,
+    )
+    combined = GatherGrad(shape, "max" if mode == 2 else "sum", ignored="outside")(rows, bags)
+    combined = combined / algebra.clamp(counts, 1) if mode == 1 else combined
+    return Select()(counts > 0, combined, 0), None, None, None
+
+
 @converts("slice_scatter")
 def _slice_scatter(x: Value, part: Value, axis: int, *bounds: int | None) -> Value:
     axis %= x.ndim
@@ -161,6 +185,14 @@ def _index_put(x: Value, indices: list[Value | None], new: Value, accumulate: bo
 def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     counts = reductions.cumsum(shapes.broadcast_to(mask, x.shape), None, int64)
     return Select()(mask, Gather(0)(shapes.flatten(source), counts - 1).reshape(x.shape), x)
+
+
+@converts("histc")
+def _histogram(x: Value, bins: int, low: float, high: float) -> Value:
+    if low == high:
+        raise ArgumentError("give it a range, with min below max.")
+    places = algebra.clamp(((x - low) * bins / (high - low)).astype(int64), 0, bins - 1)
+    return GatherGrad((bins,))(((x >= low) * (x <= high)).astype(int64), places)
 
 
 @converts("scatter_reduce.two")

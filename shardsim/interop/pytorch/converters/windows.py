@@ -102,6 +102,14 @@ def _max_pool_with_indices(x: Value, *window: Any, out: list[Spec]) -> tuple[Val
     return y, (row * x.shape[-1] + column).reshape(y.shape)
 
 
+@converts("adaptive_max_pool2d")
+def _adaptive_max(x: Value, counts: list[int], *, out: list[Spec]) -> tuple[Value, Value]:
+    size, left = np.divmod(x.shape[-2:], counts)
+    if left.any():
+        raise ArgumentError(f"the output size {counts} must divide the input's.")
+    return _max_pool_with_indices(x, size.tolist(), [], [0], [1], out=out)
+
+
 @converts("avg_pool2d")
 def _average_pool(
     x: Value, size: Any, stride: Any, padding: Any, _: bool, counts_padding: bool,
