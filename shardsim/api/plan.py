@@ -76,7 +76,8 @@ class Plan:
         program, graph = self._planned.program, self._planned.graph
         workers = start_workers(program, backend, actors, address, timeout)
         constants = list(map(data_of, graph.constants))
-        self._session = Session(program, list(graph.reads), workers, constants)
+        is_per_rank = self._setup.request.mode == "data_parallel" and program.devices > 1
+        self._session = Session(program, list(graph.reads), workers, constants, is_per_rank)
         self._backend, self._placement = backend, (actors, address, timeout)
         return self._session
 

@@ -23,6 +23,7 @@ class State:
         self.name = name
         self.content: Array | Initial | None = content
         self.home: Home | None = None
+        self.by_rank: dict[int, Array] = {}  # beside `content`, if ranks have values of their own
         self.version = 0  # tells devices whether their copy is current
         self.is_trained = True
         self.may_scatter = True  # whether ZeRO may cut it further
@@ -36,11 +37,11 @@ class State:
         return self.content
 
     def write(self, content: Array | Initial) -> None:
-        self.content, self.home = content, None
+        self.content, self.home, self.by_rank = content, None, {}
         self.version += 1
 
     def updated_at(self, home: Home) -> None:
-        self.content, self.home = None, home
+        self.content, self.home, self.by_rank = None, home, {}
         self.version += 1
 
     def __getstate__(self) -> dict[str, Any]:

@@ -108,6 +108,17 @@ class Executor:
         stage, buffer, _ = self.program.state[index]
         return self._collect(self.state, stage, buffer)
 
+    def get_by_rank(self, index: int) -> Shards:
+        """What each rank holds of a resident. Equal arrays are one object, and so are sent once."""
+        shards = self.state[self._unrolled.slot(self.program.state[index].buffer)]
+        distinct: dict[bytes, Array] = {}
+        return {rank: distinct.setdefault(own.tobytes(), own) for rank, own in shards.items()}
+
+    def put_by_rank(self, residents: Mapping[int, Shards]) -> None:
+        for index, shards in residents.items():
+            slot = self._unrolled.slot(self.program.state[index].buffer)
+            self.state[slot] = {rank: shards[rank] for rank in self.state[slot]}
+
     def step(self, inputs: Sequence[Content]) -> list[Pieces]:
         """Run once. The state changes only with `commit`, so a step that fails loses nothing."""
         slot, self._updated = self._unrolled.slot, {}

@@ -18,7 +18,10 @@ _BATCH_BYTES = 8 << 20
 
 
 class Session:
-    """`constants` are the program's last inputs, which are sent only once."""
+    """`constants` are the program's last inputs, which are sent only once.
+
+    If it `is_per_rank`, each rank has all the state, with values that may be its own.
+    """
 
     def __init__(
         self,
@@ -26,8 +29,9 @@ class Session:
         states: Sequence[State],
         workers: Workers,
         constants: Sequence[Array] = (),
+        is_per_rank: bool = False,
     ) -> None:
-        self.program, self.workers = program, workers
+        self.program, self.workers, self._is_per_rank = program, workers, is_per_rank
         self._indices = {state: index for index, state in enumerate(states)}
         self._loaded: dict[State, int] = {}
         self._unsent = constants
@@ -50,7 +54,14 @@ class Session:
         return [_whole(spec, parts) for spec, *parts in zip(specs, *outputs, strict=True)]
 
     def fetch(self, state: State) -> Array:
-        return _whole(state.spec, self.workers.call("get", [self._indices[state]] * self.actors))
+        indices = [self._indices[state]] * self.actors
+        if not self._is_per_rank:
+            return _whole(state.spec, self.workers.call("get", indices))
+        parts = self.workers.call("get_by_rank", indices)
+        by_rank = {rank: own for part in parts for rank, own in part.items()}
+        if len({own.tobytes() for own in {id(x): x for x in by_rank.values()}.values()}) > 1:
+            state.by_rank = by_rank
+        return np.array(by_rank[self.program.reporter])
 
     def measure(self, is_on: bool) -> list[Span]:
         """Start or stop timing each rank's instructions. Gives the spans so far."""
@@ -83,7 +94,14 @@ class Session:
             contents = [(self._indices[state], content) for state, content in batch.items()]
             loads = [Load({i: n.resident(i, x) for i, x in contents}, {}) for n in self._needs]
             self.workers.call("load", loads)
+            self._restore_own_values(batch)
             self._loaded |= {state: state.version for state in batch}
+
+    def _restore_own_values(self, states: Iterable[State]) -> None:
+        devices = self.program.devices
+        own = {self._indices[s]: s.by_rank for s in states if len(s.by_rank) == devices}
+        if own and self._is_per_rank:
+            self.workers.call("put_by_rank", [own] * self.actors)
 
 
 class _Needs:
