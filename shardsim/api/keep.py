@@ -71,7 +71,7 @@ def strategy_text(planned: Planned) -> str:
 
 
 def fingerprint(graph: Graph) -> dict[str, str]:
-    """Each op's kind and shapes, and how many there are by that pattern. Casts and the like aside."""
+    """Each op's kind and shapes, and how many share its pattern. Casts and the like aside."""
     kinds = {}
     for name, node in graph.named_nodes():
         if is_forward(node) and not node.op.follows:

@@ -94,7 +94,8 @@ def _rows(a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[tuple[str, str
         yield key, str(a["parallel"].get(key, "-")), str(b["parallel"].get(key, "-")), ""
     yield row("step time", a["step_seconds"], b["step_seconds"], duration)
     yield from parts("split_seconds", duration)
-    yield row("device time", *(x["step_seconds"] * x["devices"] for x in (a, b)), spelled=duration)  # type: ignore[misc]
+    ours, theirs = (plan["step_seconds"] * plan["devices"] for plan in (a, b))
+    yield row("device time", ours, theirs, duration)
     yield row("peak memory", a["peak_bytes"], b["peak_bytes"], size)
     yield "fits", "yes" if a["fits"] else "NO", "yes" if b["fits"] else "NO", ""
     yield row("traffic", sum(a["traffic_bytes"].values()), sum(b["traffic_bytes"].values()), size)
@@ -118,10 +119,9 @@ def _plan(name: str, other: str, overrides: Sequence[str]) -> _Plan:
     try:
         return _Plan.model_validate(document)
     except ValidationError as error:
-        place, cause = (error.errors()[0][key] for key in ("loc", "msg"))  # type: ignore[literal-required]
-        raise FileError(
-            f"{name}: {'.'.join(map(str, place))}: {cause}. Write it anew with `plan --json`."
-        ) from None
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise FileError(f"{name}: {place}: {first['msg']}. Write it with `plan --json`.") from None
 
 
 def _saved_plan(name: str) -> dict[str, Any] | None:

@@ -54,7 +54,7 @@ def auto_plan(request: Request, trace: Callable[[Parallel], Graph]) -> Planned:
         Contender(own.parallel, own.estimate.step_seconds, own.estimate.peak_bytes, objective)
         for own, objective, _ in ranked
     ]
-    winner.search = Certificate(time.perf_counter() - start, *contest.certified)
+    winner.search = Certificate(time.perf_counter() - start, *map(float, contest.certified))
     return winner
 
 
@@ -98,7 +98,7 @@ class _Contest:
         self._try_default()
 
     def _cutoff(self) -> float:
-        """The objective past which a plan is unlikely to beat the best, to judge by those so far."""
+        """The objective past which a plan is unlikely to win, to judge by those so far."""
         pairs = [(one.planned.estimate.step_seconds, one.objective or 0) for one in self.fitting]
         fastest = min((seconds for seconds, _ in pairs), default=inf)
         return (

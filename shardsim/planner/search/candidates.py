@@ -65,7 +65,7 @@ class Candidates:
     @cached_property
     def experts(self) -> dict[Node, int]:
         """The products with a stack of weights, and the factor that picks one for each input."""
-        found = {}
+        found: dict[Node, int] = {}
         for node in self.terms.ops:
             tensors = node.factors.inputs + node.factors.outputs
             is_weighted = any(self.terms.roles.get(x) == "weight" for x in node.inputs)
@@ -129,7 +129,7 @@ class Candidates:
             if is_relaxed:
                 found += [start, *by_token, *cut]
             else:
-                found += [*(options.sequence_parallel and by_token or [start]), *cut]
+                found += [*(by_token if options.sequence_parallel and by_token else [start]), *cut]
         return found
 
     @cached_property
@@ -189,7 +189,7 @@ def divisors(number: int) -> list[int]:
 
 
 def _grains(devices: int, node: int) -> list[Grain]:
-    """From the finest to the coarsest. One seam lies at the node's edge, or else near the middle."""
+    """From finest to coarsest. A lone seam lies at the node's edge, or else near the middle."""
     seams = tuple(divisors(devices)[1:-1])
     wish = node if devices > node else isqrt(devices)
     one = tuple(seam for seam in seams if seam <= wish)[-1:] or seams[:1]
@@ -201,7 +201,7 @@ def _grains(devices: int, node: int) -> list[Grain]:
 def _tilings(
     factors: Factors, cuttable: tuple[int, ...], devices: int, grain: Grain
 ) -> list[Sharding]:
-    """Each tile shape in each order of its factors on the flat rank; repeats are one more factor."""
+    """Each tile shape in each order of its factors on the flat rank. Repeats count as a factor."""
     found = []
     for count in range(1, min(len(cuttable) + 1, grain.axes) + 1):
         for grid in _grids(devices, count, grain.seams):

@@ -1,7 +1,7 @@
 """The cheapest choices whose memory stays within a limit.
 
 Putting a price on memory (a Lagrangian multiplier) gives a bound, and two neighbouring solutions,
-one on each side of the limit. Where a gap remains, the search branches on an op in which they differ.
+one on each side of the limit. Where a gap remains, the search branches on an op where they differ.
 """
 
 from heapq import heappop, heappush

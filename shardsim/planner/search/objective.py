@@ -65,7 +65,7 @@ def step_seconds(
 def moments(
     storage: Storage, activations: Activations, pipeline: Pipeline, software: Software
 ) -> list[Amount]:
-    """Bytes on the first stage, on the last, and in the update; the allocator's fixed ones aside."""
+    """Bytes on the first stage, on the last, and in the update; the stack's fixed ones aside."""
     (blocks, rest), (saved, deferred, working) = pipeline.shares, activations
     held = blocks * storage.in_passes[0] + rest * storage.in_passes[1]
     held = held + storage.gathered[0] + storage.gathered[1]

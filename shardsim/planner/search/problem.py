@@ -1,4 +1,4 @@
-"""A graph's additive time and memory on one mesh and micro-batch size, as tables over its ops' cuts.
+"""Additive time and memory on one mesh and micro-batch size, as tables over the ops' cuts.
 
 The tables are kept apart by kind, so that ZeRO's stage and the pipeline's schedule only weigh them.
 """

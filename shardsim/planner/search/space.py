@@ -93,8 +93,8 @@ class Space:
             found = {None: [(None, keys.pp)], **found}
         if not found:
             raise PlanError(
-                f"parallel: no mesh of {self.request.devices} devices has {keys.given}. Experts are "
-                "spread over data-parallel replicas, so ep must divide dp."
+                f"parallel: no mesh of {self.request.devices} devices has {keys.given}. Experts "
+                "are spread over data-parallel replicas, so ep must divide dp."
             )
         return found
 

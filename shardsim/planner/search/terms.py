@@ -271,7 +271,7 @@ class Terms:
         return True
 
     def _follows(self, node: Node) -> bool:
-        """A weight's cast and a tensor made from nothing lie where their first reader wants them."""
+        """A weight's cast, and a tensor made from nothing, lie where they are first read."""
         if not node.op.follows or node.strategy:
             return False
         inputs, outputs = node.factors.inputs, node.factors.outputs
@@ -306,7 +306,7 @@ class Terms:
             self._update_of.update((y, weight) for y in node.outputs if y in alike)
 
     def _visit_sum(self, node: Node, like: Value, count: int) -> list[tuple[Value, Port]]:
-        """Terms from equal ops, as the three projections of attention, are added before they move."""
+        """Terms from equal ops, as attention's three projections, are added before they move."""
         parts = [x for x in node.inputs if x in self._homes]
         if like in self._copy_of:
             self._tallies[self._copy_of[like]].gradients += map(self._homes.__getitem__, parts)
