@@ -25,7 +25,7 @@ class MixedPrecision:
         self.trace, self.narrow = trace, TYPES[precision]
 
     def __call__(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        if isinstance(op, Cast):
+        if isinstance(op, Cast) or self.trace.scope.is_hidden:
             return inputs
         inputs = tuple(map(self._working_copy, inputs))
         if op.is_contraction:

@@ -62,6 +62,7 @@ class Setup:
                 precision=self.precision,
                 recompute=_recomputation(parallel, request.costs.software),
                 recomputes_all=request.costs.software.recomputes_all,
+                ranks=request.devices if request.mode == "data_parallel" else 1,
             )
         if file:
             check_model(file, traced.graph)
@@ -104,6 +105,15 @@ def setup_for(
 ) -> Setup:
     if not callable(net):
         raise ArgumentTypeError(f"The net must be a Cell or a function, not {type(net).__name__}.")
+    for key, given, kinds in (
+        ("cluster", cluster, str | Path | Cluster),
+        ("software", software, str | Path | Software),
+        ("strategy", strategy, str | Path),
+    ):
+        if given is not None and not isinstance(given, kinds):
+            raise ArgumentTypeError(f"{key} is a name or a file's path, not {given!r}.")
+    if not isinstance(parallel, Mapping | None):
+        raise ArgumentTypeError(f"parallel is a dict, such as {{'dp': 2}}, not {parallel!r}.")
     settings = context.parallel
     devices = settings.device_num if devices is None else count("devices", devices)
     own_mode = _mode(mode, devices)

@@ -28,10 +28,11 @@ def trace_net(
     precision: str = "fp32",
     recompute: str = "none",
     recomputes_all: bool = False,
+    ranks: int = 1,
 ) -> Traced:
     """`inputs` holds a value without data for each tensor, as `abstract` gives it."""
     tape = trace.Trace(
-        strategy_for=strategy_for, recompute=recompute, recomputes_all=recomputes_all
+        ranks=ranks, strategy_for=strategy_for, recompute=recompute, recomputes_all=recomputes_all
     )
     if precision != "fp32":
         tape.rewrite = MixedPrecision(tape, precision)

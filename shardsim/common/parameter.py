@@ -70,7 +70,7 @@ class Parameter(Tensor):
         return self
 
     def value(self) -> Tensor:
-        return Tensor(self.__value__())
+        return Tensor(trace.snapshot(self.__value__()))
 
     def init_data(self) -> "Parameter":
         return self

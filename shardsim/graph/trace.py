@@ -18,7 +18,7 @@ from shardsim import dtypes
 from shardsim.dtypes import Array, DType
 from shardsim.errors import ArgumentTypeError, LimitError, RunError, ShardsimError, TraceError
 from shardsim.graph.evaluate import call_kernel
-from shardsim.graph.ir import Body, Node, Repeat, Scope, Spec, Strategy, Value, join
+from shardsim.graph.ir import OPS, Body, Node, Repeat, Scope, Spec, Strategy, Value, join
 from shardsim.graph.op import Op, Shard, explaining, signature
 from shardsim.graph.source import user_line
 from shardsim.graph.state import State
@@ -30,6 +30,7 @@ MAX_OPS = 1_000_000
 @dataclass(eq=False)
 class Trace:
     eager: bool = False
+    ranks: int = 1  # how many run the graph, each on values of its own
     # The strategy that a file gives to the op of this name, if any.
     strategy_for: Callable[[str], Strategy | None] | None = None
     # Sees every op that the model applies, and may change its operands: mixed precision.
@@ -210,9 +211,18 @@ def write(state: State, value: Value) -> None:
     trace = current()
     if trace is not None:
         read(state)
-        trace.writes[state] = value
+        trace.writes[state] = snapshot(value)
     if trace is None or trace.eager:
         state.write(data_of(value))
+
+
+def snapshot(value: Value) -> Value:
+    """A weight's present value apart from the weight, whose gradient would else count its uses."""
+    trace = current()
+    if trace is None or value not in trace.states:
+        return value
+    with scope(is_hidden=True):
+        return OPS["Identity"]()(value)
 
 
 def feed(spec: Spec, produce: Callable[[], Array]) -> Value:

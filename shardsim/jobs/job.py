@@ -53,6 +53,8 @@ class Job:
         # One device ignores strategies, so that any job can be tried there.
         strategy = parallel.strategy if parallel.devices > 1 else None
         keys = parallel.model_dump(exclude=own_keywords, exclude_unset=True)
+        if parallel.devices > 1 and (parallel.ep or 1) > 1 and not self.model.experts:
+            raise self.error("parallel.ep", "there are no experts to spread. Set model.experts.")
         if parallel.pp and not strategy and parallel.mode.startswith("semi_auto"):
             keys.setdefault("dp", 1)  # in Python, pp alone leaves each stage to the strategies
         return {

@@ -88,6 +88,16 @@ class ReduceScatter(Collective):
         return AllGather(self.group)(grad)
 
 
+class OwnPart(Collective):
+    """Each rank keeps its own part of a tensor that all have. Nothing travels."""
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(self._scaled(x.shape, 0, grows=False), x.dtype)
+
+    def communication(self, x: Spec, devices: int) -> tuple[Layout, Layout]:
+        return Layout.whole(x.shape, devices), self._cut(x.shape, 0, devices)
+
+
 class AllToAll(Collective):
     split_dim: int
     concat_dim: int

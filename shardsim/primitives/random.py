@@ -11,14 +11,21 @@ from shardsim.graph import random, trace
 from shardsim.graph.factors import Dims, Factors, Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
+from shardsim.layout.axes import Axis
 from shardsim.layout.layout import Shape
 from shardsim.primitives.basic import Fill
+from shardsim.primitives.communication import OwnPart
 from shardsim.primitives.fused import check_float
 
 
 def next_key() -> Value:
-    """An operand that is another key each time the model runs."""
-    return trace.feed(Spec((), uint64), random.OPERATIONS.next_key)
+    """An operand that is another key each time the model runs, and on each data-parallel rank."""
+    key, tape = trace.feed(Spec((), uint64), random.OPERATIONS.next_key), trace.current()
+    if tape is None or tape.ranks == 1:
+        return key
+    with trace.scope(is_hidden=True):
+        offsets = np.arange(tape.ranks, dtype=uint64) << np.uint64(40)
+        return key + OwnPart(Axis(1, tape.ranks))(offsets).reshape(())
 
 
 class Draw(Op, abstract=True):

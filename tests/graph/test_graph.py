@@ -120,3 +120,14 @@ def test_state_moves_between_plans_and_the_host():
 
     for ours, theirs in zip(trained([3, 2, 0, 3, 2]), trained([3] * 5), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9)
+
+
+def test_a_copy_of_a_weight_adds_nothing_to_its_gradient():
+    w, other = weight(3), weight(3, seed=1)
+
+    def net(x):
+        old = w.value()
+        other.set_data(w)
+        return ms.grad(lambda x: (w * 2 + old * 3 + other * 5).sum() + x.sum(), None, [w])(x)
+
+    assert checked_plan(net, X, devices=2).run(X)[0].asnumpy().tolist() == [2, 2, 2]

@@ -148,3 +148,13 @@ def test_a_pending_sum_passes_through_linear_ops_that_have_no_strategy():
     plan = checked_plan(lambda x: (2 * product(x, w) - product(x, v)).T.mean(), X, devices=3)
     assert collectives(plan, "kind", "bytes") == [("AllReduce", 2 * 2 * 8)]
     assert sum("note" in op for op in plan.to_dict()["ops"]) == 4
+
+
+def test_data_parallel_ranks_draw_masks_of_their_own():
+    def net(x):
+        return ops.AllGather()(ops.Dropout(0.5)(x)[0])
+
+    ones = np.ones((4, 64))
+    plan = ms.plan(net, ones, devices=4, mode="data_parallel")
+    assert len(np.unique(plan.run(ones).asnumpy(), axis=0)) == 4
+    assert collectives(plan, "kind") == [("AllGather",)]
