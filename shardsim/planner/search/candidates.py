@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
-from itertools import permutations
+from itertools import pairwise, permutations
 from math import isqrt
 from typing import NamedTuple
 
 from shardsim.graph.factors import Dims, Factors, factors_in
-from shardsim.graph.ir import Node
+from shardsim.graph.ir import Node, Repeat
 from shardsim.layout import axes as ax
 from shardsim.layout.axes import Axes
 from shardsim.planner.options import Options
@@ -116,6 +116,7 @@ class Candidates:
 
         tokens = batch if context is None else context
         inner = [f for f in _cuttable(node) if f not in (batch, context)]
+        inner = [] if node in self._between_layers else inner
         found = []
         for start in self._with_experts(node, base, options):
             cut = _further(start, tp, inner, node.factors)
@@ -130,6 +131,29 @@ class Candidates:
                 found += [start, *by_token, *cut]
             else:
                 found += [*(by_token if options.sequence_parallel and by_token else [start]), *cut]
+        return found
+
+    @cached_property
+    def _between_layers(self) -> set[Node]:
+        """The ops on what one block hands to the next, up to the products: norms and residual sums.
+
+        Tensor parallelism repeats them, and sequence parallelism divides their tokens instead.
+        """
+        blocks = [n for n in self.terms.graph.nodes if isinstance(n, Repeat) and not n.parent]
+        stream = {
+            inner
+            for before, block in pairwise(blocks)
+            for outer, inner in zip(block.inputs, block.body.inputs, strict=True)
+            if outer in before.outputs
+        }
+        found = set()
+        for node in self.terms.ops:
+            shapes = {x.shape for x in node.inputs if x in stream}
+            if not node.op.is_contraction and (
+                own := [y for y in node.outputs if y.shape in shapes]
+            ):
+                found.add(node)
+                stream.update(own)
         return found
 
     @cached_property

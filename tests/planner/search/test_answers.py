@@ -10,7 +10,6 @@ import pytest
 import shardsim as ms
 from shardsim import nn, ops
 from shardsim.api.plan import plan_for
-from shardsim.cost.cluster import load_cluster
 from shardsim.errors import PlanError
 from shardsim.graph.ir import Spec
 from shardsim.models.mlp import MLP
@@ -50,14 +49,11 @@ def test_wide_layers_get_columns_then_rows():
 
 
 def test_tensor_parallelism_stays_inside_a_node():
-    """With one network port per node."""
-    net, cluster = (
-        MLP(features=8192, classes=8192, layers=2, hidden=8192),
-        load_cluster("a100-80gb"),
-    )
-    cluster = cluster.model_copy(update={"inter_node_bandwidth": cluster.inter_node_bandwidth / 8})
-    how = {"cluster": cluster, "precision": "bf16", "parallel": {"pp": 1}}
-    keys = trained(net, 16384, 8192, devices=32, **how).to_dict()["parallel"]
+    """Without ZeRO or a pipeline, these weights need at least eight ways, and could take 32."""
+    net = MLP(features=8192, classes=8192, layers=4, hidden=8192)
+    how = {"cluster": "a100-80gb", "precision": "bf16", "memory_limit": "4.5GiB"}
+    keys = {"pp": 1, "zero_stage": 0, "recompute": "none"}
+    keys = trained(net, 65536, 8192, devices=32, parallel=keys, **how).to_dict()["parallel"]
     assert (keys["dp"], keys["tp"]) == (4, 8)
 
 
