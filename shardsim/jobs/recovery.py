@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardsim.dtypes import Array
 from shardsim.errors import FileError
 from shardsim.files import checkpoints
 from shardsim.files.text import accessing
@@ -18,11 +19,13 @@ from shardsim.jobs.job import Job
 
 _KEY = "runtime.checkpoint_dir"
 _FILES = "step-" + "[0-9]" * 9 + ".safetensors"
-_HISTORY = "shardsim/history"
+_OURS = "shardsim/"  # starts the names of tensors that are no state
+_HISTORY = f"{_OURS}history"
 
 
 class _Mark(NamedTuple):
     contents: dict[str, Any]  # an array for each state, or before the first step its initializer
+    by_rank: dict[str, dict[int, Array]]  # in data_parallel mode, where ranks' values differ
     history: list[tuple[float, float]]
     draws: int
 
@@ -67,6 +70,7 @@ class Progress:
         """To the last checkpoint."""
         for name, state in self._states.items():
             state.write(self._mark.contents[name])
+            state.by_rank = self._mark.by_rank.get(name, {})
         self.history, random.OPERATIONS.counter = list(self._mark.history), self._mark.draws
 
     def _now(self) -> _Mark:
@@ -74,12 +78,19 @@ class Progress:
             name: state.read() if self.history or state.content is None else state.content
             for name, state in self._states.items()
         }
-        return _Mark(contents, list(self.history), random.OPERATIONS.counter)
+        by_rank = {name: state.by_rank for name, state in self._states.items() if state.by_rank}
+        return _Mark(contents, by_rank, list(self.history), random.OPERATIONS.counter)
 
     def _save(self, folder: Path) -> None:
         mark, path = self._now(), folder / f"step-{self.steps:09}.safetensors"
         arrays = mark.contents | {_HISTORY: np.array(mark.history)}
-        notes = {"job": self._settings(), "random": [random.OPERATIONS.seed, mark.draws]}
+        for name, own in mark.by_rank.items():
+            arrays |= {_of_rank(name, rank): array for rank, array in own.items()}
+        notes = {
+            "job": self._settings(),
+            "random": [random.OPERATIONS.seed, mark.draws],
+            "ranks": {name: len(own) for name, own in mark.by_rank.items()},
+        }
         checkpoints.write(path, checkpoints.Checkpoint(arrays, notes))
         self._mark, self._files = mark, [*self._files[-1:], path]
         with accessing(folder):
@@ -100,7 +111,11 @@ class Progress:
             raise FileError(f"{path}: {cause}. Resume the job that wrote it, or drop --resume.")
         self._files = [path]
         history = [(loss, seconds) for loss, seconds in arrays[_HISTORY].tolist()]
-        return _Mark(dict(arrays), history, notes["random"][1])
+        by_rank = {
+            name: {rank: arrays[_of_rank(name, rank)] for rank in range(count)}
+            for name, count in notes["ranks"].items()
+        }
+        return _Mark(dict(arrays), by_rank, history, notes["random"][1])
 
     def _mismatch(self, checkpoint: checkpoints.Checkpoint) -> str | None:
         arrays, notes = checkpoint
@@ -110,7 +125,7 @@ class Progress:
         for key in sorted({*ours, *theirs}):
             if ours.get(key) != theirs.get(key):
                 return f"{key} was {theirs.get(key)} in this checkpoint, and is now {ours.get(key)}"
-        saved = {name: Spec(x.shape, x.dtype) for name, x in arrays.items() if name != _HISTORY}
+        saved = {name: Spec(x.shape, x.dtype) for name, x in arrays.items() if _OURS not in name}
         for name in sorted({*saved, *self._states}):
             was, spec = saved.get(name), self._states[name].spec if name in self._states else None
             if was != spec:
@@ -132,6 +147,10 @@ class Progress:
 
 def note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
+
+
+def _of_rank(name: str, rank: int) -> str:
+    return f"{_OURS}rank {rank}/{name}"
 
 
 def _named(states: Iterable[State]) -> dict[str, State]:

@@ -11,6 +11,24 @@ from shardsim.jobs.kinds import build_workload
 from shardsim.jobs.training import train
 from tests.runtime.processes import write_job
 
+REMEMBERS = """
+import numpy as np
+import shardsim as ms
+
+class Net(ms.nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.dense = ms.nn.Dense(4, 3)
+        self.seen = ms.Parameter(ms.Tensor(np.zeros(4, np.float32)), requires_grad=False)
+
+    def construct(self, x):
+        self.seen += x.mean(0)
+        return self.dense(x + self.seen)
+
+def build():
+    return Net(), np.zeros((8, 4), np.float32)
+"""
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -32,6 +50,14 @@ def test_a_resumed_run_takes_only_the_missing_steps_and_has_the_same_losses(run)
     assert run(resume=True, on_step=lambda step, _: taken.append(step)) == expected
     assert taken == [6, 7, 8]
     assert run(resume=True) == expected
+
+
+def test_state_that_differs_by_rank_is_resumed_too(run, tmp_path):
+    (tmp_path / "net.py").write_text(REMEMBERS)
+    job = ("model={python: net.py}", "parallel={devices: 2, mode: data_parallel}")
+    expected = run(*job)
+    run(*job, "train.steps=3")
+    assert run(*job, resume=True) == expected
 
 
 @pytest.mark.parametrize("devices", [1, 3])
