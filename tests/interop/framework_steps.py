@@ -16,6 +16,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
+COLLECTIVES = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
+
+
+def _kind(name):
+    return name.title().replace("-", "")
+
 
 def cases(folders):
     for folder in map(Path, folders):
@@ -58,32 +64,32 @@ def torch_model(folder, weights):
 def on_dtensor(rank, *folders):
     import torch
     import torch.distributed as dist
-    from torch.distributed.tensor.debug import CommDebugMode
+    from torch.distributed.tensor import DTensor
     from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Counting(TorchDispatchMode):
+        """PyTorch's CommDebugMode loses its way in the modules of Transformers."""
+
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            if DTensor in types:
+                return NotImplemented
+            counts.update(map(_kind, re.findall(COLLECTIVES, str(op).replace("_", "-"))))
+            return op(*arguments, **keywords or {})
 
     store = Path(folders[0]) / "store"
     dist.init_process_group("gloo", f"file://{store}", world_size=4, rank=int(rank))
-    kinds = {
-        "all_reduce": "AllReduce",
-        "all_gather": "AllGather",
-        "reduce_scatter": "ReduceScatter",
-    }
     for folder, plan, weights, batch in cases(folders):
-        mesh = plan.make_mesh("cpu")
+        mesh, counts = plan.make_mesh("cpu"), Counter()
         model = plan.parallelize(torch_model(folder, weights), mesh)
         x, labels = plan.place_inputs(mesh, torch.tensor(batch[0]), torch.tensor(batch[1]).long())
         # DTensor has no rule for the fused attention of CPUs.
-        with plan.implicit_replication(), sdpa_kernel(SDPBackend.MATH), CommDebugMode() as seen:
+        with plan.implicit_replication(), sdpa_kernel(SDPBackend.MATH), Counting():
             logits = getattr(out := model(x), "logits", out)
-            loss = torch.nn.functional.cross_entropy(logits.movedim(-1, 1), labels)
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
             loss.backward()
             torch.optim.SGD(model.parameters(), 1.0).step()
             loss = loss.full_tensor().item()
-        counts = Counter()
-        for op, count in seen.get_comm_counts().items():
-            counts[next((ours for name, ours in kinds.items() if name in str(op)), "AllToAll")] += (
-                count
-            )
         after = {name: p.full_tensor().detach() for name, p in model.named_parameters()}
         if rank == "0":
             save(folder, loss, after, counts)
@@ -103,11 +109,8 @@ def on_jax(*folders):
         program = step.lower(weights, *batch).compile().as_text()
         # XLA joins neighbouring collectives, so the tensors that they give are counted.
         counts = Counter()
-        kinds = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
-        for results, kind in re.findall(rf"= (.*?) ({kinds})\(", program):
-            counts[kind.title().replace("-", "")] += (
-                1 if kind == "all-to-all" else results.count("[")
-            )
+        for results, name in re.findall(rf"= (.*?) ({COLLECTIVES})\(", program):
+            counts[_kind(name)] += 1 if name == "all-to-all" else results.count("[")
         save(folder, *step(weights, *batch), counts)
 
 
