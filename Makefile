@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: accuracy profiles models frameworks chaos demo test soak browser picture suite docs lint clean
+.PHONY: search accuracy profiles models frameworks chaos demo test soak browser picture suite docs lint clean
 
 demo: $(VENV)/.has-mnist
 	$(BIN)/shardsim plan lenet
@@ -30,9 +30,12 @@ models: $(VENV)/.has-dev
 frameworks: $(VENV)/.has-dev $(VENV)/.has-jax
 	$(BIN)/pytest -q -s tests/interop/check_frameworks.py
 
-# Both take RUNS=FILE, the published runs that docs/estimates.md describes.
+# These take RUNS=FILE, the published runs that docs/estimates.md describes.
 accuracy: $(VENV)/.has-dev
 	$(BIN)/python benchmarks/accuracy.py $(RUNS) --plot docs/accuracy.svg
+
+search: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks.search $(RUNS)
 
 profiles: $(VENV)/.has-dev
 	for stack in megatron megatron-deepspeed llm-foundry torchtitan torchtitan-compiled; do \

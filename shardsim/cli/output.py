@@ -40,7 +40,7 @@ def progress() -> Iterator[Callable[[str], None]]:
     def report(news: str) -> None:
         nonlocal due
         if time.monotonic() >= due:
-            due = time.monotonic() + (0.1 if is_terminal else _QUIET_SECONDS)
+            due = time.monotonic() + (0.1 if is_terminal else 10)
             line = f"{_ERASE}{news}" if is_terminal else f"{news}\n"
             print(line, end="", file=sys.stderr, flush=True)
 

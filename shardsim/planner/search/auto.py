@@ -71,7 +71,18 @@ class _Contest:
         return [one for one in self.scored if one.planned.fits]
 
     def run(self) -> None:
-        """Finalists come from different branches, as a branch's leaves are much alike."""
+        self._try_finalists()
+        if not self.fitting:
+            self._try_leanest()
+        if not self.scored:
+            raise self._refusal or PlanError(
+                "parallel: the target can express no plan with these keys."
+            )
+        self._try_hints()
+        self._try_default()
+
+    def _try_finalists(self) -> None:
+        """They come from different branches, as a branch's leaves are much alike."""
         search, top, misses = self.search, self.request.top, 0
         finalists: list[Leaf] = []
         while len(finalists) < max(_FINALISTS, top) and misses < _MOST_MISSES:
@@ -85,17 +96,16 @@ class _Contest:
                 is_fitting = self._score(leaf)
                 finalists += [leaf] * is_fitting
                 misses += not is_fitting
-        for leaf in () if finalists else search.leanest():
-            if self._score(leaf):
-                if self.certified[0] == inf:
-                    self.certified = leaf.objective, min(search.lower_bound, leaf.objective)
-                break
-        if not self.scored:
-            raise self._refusal or PlanError(
-                "parallel: the target can express no plan with these keys."
-            )
-        self._try_hints()
-        self._try_default()
+
+    def _try_leanest(self) -> None:
+        """If one fits after all, the additive memory ran high, so search again with more of it."""
+        leaf = next(filter(self._score, self.search.leanest()), None)
+        if leaf and self.certified[0] == inf:
+            self.search = Search(self.space, self.search.deadline)
+            self.search.limit *= leaf.nbytes / max(self.scored[-1].planned.estimate.peak_bytes, 1)
+            self._try_finalists()
+            if self.certified[0] == inf:
+                self.certified = leaf.objective, min(self.search.root_bound, leaf.objective)
 
     def _cutoff(self) -> float:
         """The objective past which a plan is unlikely to win, to judge by those so far."""

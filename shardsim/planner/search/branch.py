@@ -67,10 +67,9 @@ class Search:
         self._last = inf  # the number of branches at which a hurried search gives up
         # By family and sequence parallelism: (rows at once, recomputation, seconds per row).
         self._known: dict[object, list[tuple[float, str | None, float]]] = defaultdict(list)
+        self.root_bound = space.plain.layers.total / space.request.devices
         for family in space.families:
-            self._push(
-                space.plain.layers.total / space.request.devices, 0, self._open_family, family
-            )
+            self._push(self.root_bound, 0, self._open_family, family)
 
     @property
     def lower_bound(self) -> float:
@@ -122,13 +121,8 @@ class Search:
         network, leaves = problem.network, []
         for prospect in self._prospects(branch):
             keys = replace(branch, **prospect.keys)
-            leaves.append(
-                (
-                    keys,
-                    prospect.pipeline,
-                    problem.memory(self.space.options(keys), prospect.pipeline),
-                )
-            )
+            memory = problem.memory(self.space.options(keys), prospect.pipeline)
+            leaves.append((keys, prospect.pipeline, memory))
         keys, pipeline, memory = min(leaves, key=lambda leaf: network.floor(leaf[2]).max())
         seconds = problem.seconds(self.space.options(keys), pipeline)
         choices = leanest(network, seconds, memory.sum(0)).choices
@@ -223,12 +217,9 @@ class Search:
             pipeline = model.layers.pipeline(space.options(replace(branch, **schedule)))
             for stage, storage in storages.items():
                 seconds = step_seconds(0, storage, stage or 0, pipeline, software) + pipeline.sends
-                nbytes = (
-                    max(moments(storage, activations, pipeline, software)) + software.fixed_bytes
-                )
-                found.append(
-                    _Prospect({**schedule, "zero_stage": stage}, pipeline, seconds, nbytes)
-                )
+                fullest = max(moments(storage, activations, pipeline, software))
+                keys = {**schedule, "zero_stage": stage}
+                found.append(_Prospect(keys, pipeline, seconds, fullest + software.fixed_bytes))
         if not space.request.admits_outer:
             return found
         return [own for own in found if space.admits(replace(branch, **own.keys))]

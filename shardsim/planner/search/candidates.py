@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
-from itertools import pairwise, permutations
+from itertools import accumulate, pairwise, permutations
 from math import isqrt
 from typing import NamedTuple
 
@@ -16,8 +16,10 @@ from shardsim.planner.search.eliminate import Network
 from shardsim.planner.search.terms import Terms
 from shardsim.planner.sharding import Sharding, distributed
 
-_MOST_CANDIDATES = 2500  # over all ops, unless even the coarsest tilings are more
-_MOST_WORK = 10**7
+# Free tilings are made coarser until they keep within these three.
+_MOST_DISTINCT = 2000  # candidates, counting ops of one kind and shape once
+_MOST_CANDIDATES = 50_000
+_MOST_WORK = 10**7  # table entries in one elimination
 _SHARED = 4  # an op with more neighbours than this, and no weight behind it, makes a mask
 
 
@@ -39,21 +41,18 @@ class Candidates:
         if options.mesh:
             found = [self._on_mesh(node, options, is_relaxed) for node in self.terms.ops]
             return self._allowed(found, options, given)
-        devices = options.stage_devices
-        for grain in _grains(devices, options.costs.cluster.devices_per_node):
-            found, total = [], 0
-            for node in self.terms.ops:
-                cuttable = () if node in given else _cuttable(node)
-                found.append(_tilings(node.factors, cuttable, devices, grain))
-                total += len(found[-1])
-                if total > _MOST_CANDIDATES and grain.axes > 1:
-                    break
-            else:
-                found = self._allowed(found, options, given)
+        devices, ops = options.stage_devices, self.terms.ops
+        kinds = [(node.factors, () if node in given else _cuttable(node)) for node in ops]
+        *finer, coarsest = _grains(devices, options.costs.cluster.devices_per_node)
+        for grain in finer:
+            totals = accumulate(len(_tilings(*kind, devices, grain)) for kind in set(kinds))
+            if all(total <= _MOST_DISTINCT for total in totals):
+                found = self._allowed([_tilings(*k, devices, grain) for k in kinds], options, given)
                 network = Network(list(map(len, found)), self.terms.pairs)
-                if network.is_exact and network.work <= _MOST_WORK:
-                    break
-        return found
+                is_small = sum(network.sizes) <= _MOST_CANDIDATES and network.work <= _MOST_WORK
+                if is_small and network.is_exact:
+                    return found
+        return self._allowed([_tilings(*k, devices, coarsest) for k in kinds], options, given)
 
     @cached_property
     def sequence(self) -> dict[Node, int]:
@@ -236,7 +235,7 @@ def _tilings(
                         ax.merged([cuts[f]] if f in cuts else []) for f in range(len(factors.sizes))
                     )
                     found.append(Sharding(tuple(axes), devices))
-                if len(found) > _MOST_CANDIDATES:
+                if len(found) > _MOST_DISTINCT:
                     return found
     return found
 

@@ -29,6 +29,7 @@ _MOST_TP_NODES = 8
 _LEAST_POSITIONS = 256  # of the sequence, on a device under context parallelism
 _MOST_INTERLEAVING = 8
 _UNEVEN = 0.05  # of the layers, the most that may be missing from equal chunks
+_MOST_MICRO_BATCHES = 1024
 _MOST_TASKS = 1 << 15  # passes of a micro-batch through a chunk, in one step
 
 
@@ -202,7 +203,8 @@ class Space:
         if self.keys.micro_batch or is_fixed or not self.batch or not self._can_be_split:
             return [self.keys.micro_batch]
         rows = -(-self.batch // replicas)
-        fewer = [n for n in reversed(divisors(rows)[:-1]) if rows // n * stages <= _MOST_TASKS]
+        most = min(_MOST_MICRO_BATCHES, _MOST_TASKS // stages)
+        fewer = [n for n in reversed(divisors(rows)[:-1]) if rows // n <= most]
         return [None, *(fewer[-1:] if is_free and stages == 1 else fewer)]
 
     @cached_property

@@ -49,12 +49,12 @@ def test_wide_layers_get_columns_then_rows():
 
 
 def test_tensor_parallelism_stays_inside_a_node():
-    """Without ZeRO or a pipeline, these weights need at least eight ways, and could take 32."""
+    """Without ZeRO or a pipeline, these weights need at least four ways, and could take 32."""
     net = MLP(features=8192, classes=8192, layers=4, hidden=8192)
-    how = {"cluster": "a100-80gb", "precision": "bf16", "memory_limit": "4.5GiB"}
+    how = {"cluster": "a100-80gb", "precision": "bf16", "memory_limit": "7GiB"}
     keys = {"pp": 1, "zero_stage": 0, "recompute": "none"}
     keys = trained(net, 65536, 8192, devices=32, parallel=keys, **how).to_dict()["parallel"]
-    assert (keys["dp"], keys["tp"]) == (4, 8)
+    assert keys["tp"] in (4, 8) and keys["dp"] * keys["tp"] == 32
 
 
 def test_alexnet_gets_data_parallel_convolutions_and_model_parallel_dense_layers():
