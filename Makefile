@@ -18,7 +18,7 @@ browser: $(VENV)/.has-dev
 picture: $(VENV)/.has-dev
 	$(BIN)/python -m tests.report.browser.picture docs/report.png
 
-# Kills actors at random moments and cuts a node off. It takes a few minutes.
+# Kills actors at random moments and cuts a node off. It starts Ray 50 times.
 chaos: $(VENV)/.has-dev
 	$(BIN)/python -m tests.runtime.chaos
 
