@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ import numpy as np
 
 from benchmarks.planning import TRILLION
 from shardsim.api.plan import plan_for
+from shardsim.api.request import Setup, setup_for
+from shardsim.api.tracing import abstract
 from shardsim.jobs.job import Job
 from shardsim.jobs.kinds import build_workload
 from shardsim.jobs.runs import Run, read_runs
@@ -84,17 +86,17 @@ def against_highs() -> None:
         print(f"| {name} | {network.length:,} | {times} | {is_same} |")
 
 
-def irregular(ops: int) -> Any:
+def irregular(ops: int) -> Setup:
     net = oracles.with_gradients(oracles.Irregular(0, ops))
     return oracles.setup_of(net, np.zeros((48, 8)), devices=4)
 
 
-def layered(layers: int) -> Any:
+def layered(layers: int) -> Setup:
     keys = [*OPEN, f"model.layers={layers}", "parallel.memory_limit=1TiB"]
     return build_workload(Job("llama3-8b", keys)).setup()
 
 
-def planning_seconds(build: Callable[[int], Any], size: int) -> float:
+def planning_seconds(build: Callable[[int], Setup], size: int) -> float:
     setup = build(size)
     return timed(lambda: plan_for(setup))[0]
 
@@ -110,11 +112,17 @@ def scaling() -> None:
         print(f"| {name} | {seconds[0]:.1f} | {seconds[1]:.1f} | {seconds[1] / seconds[0]:.1f} |")
 
 
+def setup_of(run: Run, **changes: Any) -> Setup:
+    workload = build_workload(run.job())
+    options = workload.job.plan_options() | {"software": run.row["software"], **changes}
+    return setup_for(workload.step, abstract(workload.specs), **options)
+
+
 def against_published(runs: list[Run]) -> str:
     """The runs differ in their plans alone, and the one that is predicted fastest counts."""
-    theirs = min(build_workload(run.job()).plan()._planned.estimate.step_seconds for run in runs)
-    row = {key: value for key, value in runs[0].row.items() if key not in KEYS}
-    setup = build_workload(replace(runs[0], row=row).job()).setup(mode="auto")
+    theirs = min(plan_for(setup_of(run))._planned.estimate.step_seconds for run in runs)
+    row = runs[0].row
+    setup = setup_of(runs[0], mode="auto", parallel={})
     seconds, plan = timed(lambda: plan_for(setup)._planned)
     ours, gap = plan.estimate.step_seconds, plan.search.objective / plan.search.lower_bound - 1
     return (
