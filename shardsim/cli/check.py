@@ -31,6 +31,8 @@ def command(
         # Shapes alone get the static checks.
         is_huge = sum(spec.nbytes for spec in workload.specs) > _MAX_BATCH_BYTES
         inputs = workload.specs if is_huge else workload.batch(0)
+        if not is_huge:
+            workload.load_weights()
         try:
             if rules:
                 check_rules(workload.step, *workload.specs, **options)

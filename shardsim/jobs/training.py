@@ -46,6 +46,7 @@ def train(
         workload.batches.test()  # bad data is refused before anything starts
     if trace:
         _write(trace, workload.job, [])  # and so is a file that cannot be written
+    workload.load_weights()
     run = _Run(workload, backend, resume, on_step, trace)
     restarts, in_vain, furthest = 0, 0, -1
     while True:

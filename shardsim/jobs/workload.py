@@ -1,6 +1,6 @@
 """What a job trains: a net with its loss, its optimizer and its batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,9 @@ class Workload:
         criterion: nn.Cell | None = None,
         files: DataFiles | None = None,
         trains_itself: bool = False,
+        load_weights: Callable[[], None] = lambda: None,
     ) -> None:
+        self.load_weights = load_weights  # a run calls it first; a plan has no need
         self.job, self.net, self.inputs = job, net, tuple(inputs)
         self.specs = tuple(spec for spec, _ in inputs)
         self.is_classifier = isinstance(criterion, CrossEntropy)

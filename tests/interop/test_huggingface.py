@@ -36,17 +36,26 @@ def test_a_run_starts_from_the_saved_weights(tmp_path, name):
     assert train(made, "local").losses == pytest.approx([expected.item()], 1e-5)
 
 
+def test_a_resumed_run_keeps_the_checkpoints_weights(tmp_path):
+    tiny("ViTForImageClassification").save_pretrained(tmp_path / "model")
+    keys = ["train.steps=2", "runtime.checkpoint_every=1"]
+    whole = train(workload(tmp_path, *keys, f"runtime.checkpoint_dir={tmp_path / 'a'}"), "local")
+    keys.append(f"runtime.checkpoint_dir={tmp_path / 'b'}")
+    train(workload(tmp_path, *keys, "train.steps=1"), "local")
+    assert train(workload(tmp_path, *keys), "local", resume=True).losses == whole.losses
+
+
 def test_a_plan_needs_only_the_configuration_and_a_run_takes_no_pickle(tmp_path):
     configured(tmp_path, attn_implementation="someone/kernels")
     torch.save(tiny("GPT2LMHeadModel").state_dict(), tmp_path / "model" / "pytorch_model.bin")
     made = workload(tmp_path)
     assert "lm_head.matmul" in [op["name"] for op in made.plan().to_dict()["ops"]]
     with pytest.raises(FileError, match=r"job.yaml:1: .* has no model.safetensors.*Pickles"):
-        made.batch(0)
+        made.load_weights()
     tiny("BertForMaskedLM").save_pretrained(tmp_path / "other")
     (tmp_path / "other" / "model.safetensors").rename(tmp_path / "model" / "model.safetensors")
     with pytest.raises(FileError, match="missing or of another shape"):
-        made.batch(0)
+        made.load_weights()
 
 
 @pytest.mark.parametrize(

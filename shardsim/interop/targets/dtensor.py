@@ -90,5 +90,5 @@ class DTensor(MeshTarget):
             given = [y for use in own for y in use.outputs if y in leaving]
             is_leaf = path and path in cells and not cells[path].cells()
             if is_leaf and len(entering) == len(given) == 1:
-                leaves[path] = _Leaf(own[0], own[0].inputs.index(*entering), *given)
+                leaves[path] = _Leaf(own[0], own[0].inputs.index(entering.pop()), given[0])
         return leaves

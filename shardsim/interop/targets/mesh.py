@@ -89,7 +89,7 @@ def parameters(planned: Planned) -> dict[str, Layout]:
 
 def results(planned: Planned) -> dict[object, Layout]:
     """Where each tensor lies once it is made. A pending sum ends where it is first read."""
-    found, pending = {}, set()
+    found, pending = {}, set[object]()
     for use in uses(planned):
         reads, writes = layouts(use.node, planned.assignment.shardings[use.node])
         for x, layout in zip(use.inputs, reads, strict=True):

@@ -1,6 +1,7 @@
 """`model.hf: ID_OR_FOLDER`"""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -9,7 +10,6 @@ import numpy as np
 
 from shardsim import dtypes, nn
 from shardsim.common.tensor import Tensor
-from shardsim.dtypes import Array
 from shardsim.errors import FileError
 from shardsim.graph import trace
 from shardsim.graph.ir import Spec, Value
@@ -21,19 +21,6 @@ from shardsim.models.supervised import CrossEntropy
 
 _KEY = "model.hf"
 _DEFAULT_SEQ = 128
-
-
-class _PretrainedWorkload(Workload):
-    """Reads the weights along with the first batch. Planning asks for neither."""
-
-    load: Callable[[], None] | None = None
-
-    def batch(self, step: int) -> tuple[Array, ...]:
-        if self.load:
-            with _about_model(self.job):
-                self.load()
-            self.load = None
-        return super().batch(step)
 
 
 def workload(job: Job) -> Workload:
@@ -61,9 +48,15 @@ def workload(job: Job) -> Workload:
     files = data_files(job, classes=target.below)
     if files and files.is_text:
         files = data_files(job, text_length=given.spec.shape[-1])
-    made = _PretrainedWorkload(job, net, (given, target), criterion, files)
-    made.load = lambda: imported.load(model.with_weights())
-    return made
+
+    def load_weights() -> None:
+        # A model too large for this host is never run, so nothing is downloaded for it.
+        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if sum(parameter.nbytes for parameter in net.get_parameters()) <= host:
+            with _about_model(job):
+                imported.load(model.with_weights())
+
+    return Workload(job, net, (given, target), criterion, files, load_weights=load_weights)
 
 
 class _Repeating(nn.Cell):
