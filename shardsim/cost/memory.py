@@ -85,7 +85,7 @@ def curve(stage: StageMemory, costs: Costs, spans: Array) -> tuple[Array, dict[s
         own, before = slice(first, first + len(rises)), stage.before[tasks]
         stretch = np.arange(len(rises)) * max(1, _MOMENTS // len(stage.tasks)) // len(rises)
         stretch, levels = 2 * stretch + is_update[own], rises @ (floor == 0)
-        fullest = [np.where(stretch == i, levels, -np.inf).argmax() for i in np.unique(stretch)]
+        fullest = [int(np.where(stretch == i, levels, -np.inf).argmax()) for i in set(stretch)]
         shares = (seconds[own].cumsum() - seconds[own] / 2) / seconds[own].sum()
         moments = [(0, 0.0, before), *((i, shares[i], before + rises[i]) for i in fullest)]
         for i, share, held in [*moments, (len(rises) - 1, 1.0, stage.before[tasks + 1])]:
