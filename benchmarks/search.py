@@ -69,7 +69,7 @@ def against_highs() -> None:
     print("\n| Per-op problem | Table entries | Ours, s | HiGHS, s | Ratio | Same optimum |")
     print("|---|---|---|---|---|---|")
     setups = {
-        "LeNet, 8 devices": build_workload(Job("lenet-auto")).setup(),
+        "LeNet, 6 devices": build_workload(Job("lenet-auto", ["parallel.devices=6"])).setup(),
         "Llama 3 8B, 8 devices": build_workload(
             Job("llama3-8b", [*OPEN, "parallel.devices=8"])
         ).setup(),
@@ -80,6 +80,7 @@ def against_highs() -> None:
         fresh = Network(network.sizes, network.scopes[len(network.sizes) :])
         ours, solution = timed(partial(fresh.minimise, seconds))
         solver = oracles.as_ilp(network, seconds)
+        solver.setOptionValue("time_limit", 60)
         theirs, optimum = timed(partial(oracles.solved, solver, seconds))
         is_same = np.isclose(solution.cost, optimum, rtol=1e-9, atol=0)
         times = f"{ours:.3f} | {theirs:.2f} | {theirs / ours:.0f}"

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from shardsim.layout import axes as ax
-from shardsim.planner.options import Options
+from shardsim.planner.options import Mesh, Options
 from shardsim.planner.search.candidates import Candidates
 from shardsim.planner.search.objective import (
     Activations,
@@ -17,7 +17,7 @@ from shardsim.planner.search.objective import (
     runs,
 )
 from shardsim.planner.search.pipeline import Pipeline
-from shardsim.planner.search.terms import Terms
+from shardsim.planner.search.terms import Terms, Weight
 
 
 class Floors:
@@ -33,9 +33,9 @@ class Floors:
         """Whatever the schedule: the first stage holds a micro-batch for every stage."""
         count, software = options.micro_batches, options.costs.software
         storage = self.storage(replace(options, micro_batches=min(count, 2)), is_free)
-        share, holds = 1 / options.stages, min(count, options.stages)
         pipeline = Pipeline(
-            0, (share, 0), 0, holds if options.schedule != "none" else 1, 0, 0, 0, 0, 0
+            shares=(1 / options.stages, 0),
+            first_holds=1 if options.schedule == "none" else min(count, options.stages),
         )
         first = moments(storage, self.activations(options), pipeline, software)[0]
         return first + software.fixed_bytes
@@ -56,42 +56,45 @@ class Floors:
         return totals.tolist()
 
     def _storage(self, options: Options, is_free: bool) -> Storage:
-        terms, mesh, devices = self.terms, None if is_free else options.mesh, options.stage_devices
         totals = [[0.0, 0.0] for _ in Storage._fields]
-        copies = mesh.dp * mesh.cp if mesh else 1
-        per_byte = (
-            options.costs.link(ax.unordered(mesh.axes[0] + mesh.axes[1])).seconds_per_byte
-            if mesh and copies > 1
-            else 0
-        )
-        gathers, reductions = runs(options)
-        for weight, count in terms.weights.items():
+        for weight, count in self.terms.weights.items():
             node, size = weight.reads[0].node, weight.reads[0].value.size
-            is_plain = mesh and (mesh.ep == 1 or node not in self.candidates.experts)
-            whole = size / (mesh.tp if mesh and is_plain else devices)
+            mesh = None if is_free else options.mesh
+            if mesh and mesh.ep > 1 and node in self.candidates.experts:
+                mesh = None
+            least = size / options.stage_devices
+            whole = size / mesh.tp if mesh else least
             is_scattered = options.zero_stage > 0 and weight.may_scatter
-            own = holding(weight, whole, size / devices if is_scattered else whole, options)
-            # A product that dp and cp both cut leaves each of their ranks a part of the gradient.
-            is_summed = node.op.is_contraction and node in terms.dimensions.batch
-            is_summed = is_summed and (
-                node in self.candidates.sequence or not (mesh and mesh.cp > 1)
-            )
-            ring = bool(is_plain and is_summed) * whole * (1 - 1 / copies) * per_byte
-            narrow, wide = itemsizes(weight, options.costs.software)
-            passes = (1 + bool(weight.rereads) * (options.zero_stage == 3)) * (
-                is_scattered and not options.zero_group
-            )
-            amounts = (
-                ring * narrow * gathers * passes * count,
-                ring
-                * wide
-                * reductions
-                * (1 if is_scattered else 2)
-                * bool(weight.gradients)
-                * count,
-                *(amount * count for amount in own[:-1]),
-                own[-1] * terms.at_once(weight),
-            )
+            *held, gathered = holding(weight, whole, least if is_scattered else whole, options)
+            moved = self._traffic(weight, whole, mesh, options) if mesh else (0.0, 0.0)
+            amounts = [
+                *(own * count for own in (*moved, *held)),
+                gathered * self.terms.at_once(weight),
+            ]
             for total, amount in zip(totals, amounts, strict=True):
-                total[not terms.is_in_block(node)] += float(amount)
+                total[not self.terms.is_in_block(node)] += float(amount)
         return Storage(*totals)
+
+    def _traffic(
+        self, weight: Weight, whole: float, mesh: Mesh, options: Options
+    ) -> tuple[float, float]:
+        """Seconds of gathers and of reductions, for a product that dp and cp both divide."""
+        node, copies = weight.reads[0].node, mesh.dp * mesh.cp
+        is_divided = node in self.terms.dimensions.batch and (
+            mesh.cp == 1 or node in self.candidates.sequence
+        )
+        if copies == 1 or not (node.op.is_contraction and is_divided):
+            return 0.0, 0.0
+        link = options.costs.link(ax.unordered(mesh.axes[0] + mesh.axes[1]))
+        ring = whole * (1 - 1 / copies) * link.seconds_per_byte
+        (narrow, wide), (gathers, reductions) = (
+            itemsizes(weight, options.costs.software),
+            runs(options),
+        )
+        if not (options.zero_stage and weight.may_scatter):
+            gathers, reductions = 0, 2 * reductions  # an AllReduce goes round twice
+        elif options.zero_group:
+            gathers = 0  # within a smaller group, which may be all but free
+        elif options.zero_stage == 3 and weight.rereads:
+            gathers *= 2
+        return ring * narrow * gathers, ring * wide * reductions * bool(weight.gradients)

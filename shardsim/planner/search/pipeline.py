@@ -15,15 +15,15 @@ from shardsim.planner.stages import balanced
 
 
 class Pipeline(NamedTuple):
-    stretch: float  # the critical path, over the time of all passes on one stage
-    shares: tuple[float, float]  # the fullest stage's: of the repeated blocks, and of the rest
-    layers: float  # in one of its chunks
-    first_holds: float  # micro-batches in flight on the first stage
-    last_holds: float
-    waiting: float  # micro-batches whose weight gradients the last stage puts off
-    forward: float  # about the seconds of a stage's forward passes
-    task: float  # one task's share of them
-    sends: float  # seconds
+    stretch: float = 1  # the critical path, over the time of all passes on one stage
+    shares: tuple[float, float] = (1, 1)  # the fullest stage's: of the blocks, and of the rest
+    layers: float = 1  # in one of its chunks
+    first_holds: float = 1  # micro-batches in flight on the first stage
+    last_holds: float = 1
+    waiting: float = 0  # micro-batches whose weight gradients the last stage puts off
+    forward: float = 0  # about the seconds of a stage's forward passes
+    task: float = 1  # one task's share of them
+    sends: float = 0  # seconds
 
 
 class Layers:
