@@ -80,6 +80,9 @@ class _Contest:
             )
         self._try_hints()
         self._try_default()
+        if self.certified[0] == inf:  # nothing fits by the additive model, whatever does in truth
+            least = min(one.objective for one in self.scored if one.objective is not None)
+            self.certified = least, min(self.search.root_bound, least)
 
     def _try_finalists(self) -> None:
         """They come from different branches, as a branch's leaves are much alike."""
@@ -104,8 +107,6 @@ class _Contest:
             self.search = Search(self.space, self.search.deadline)
             self.search.limit *= leaf.nbytes / max(self.scored[-1].planned.estimate.peak_bytes, 1)
             self._try_finalists()
-            if self.certified[0] == inf:
-                self.certified = leaf.objective, min(self.search.root_bound, leaf.objective)
 
     def _cutoff(self) -> float:
         """The objective past which a plan is unlikely to win, to judge by those so far."""
@@ -151,7 +152,7 @@ class _Contest:
         state = sum(weight.reads[0].value.size * weight.state_bytes * n for weight, n in weights)
         ways = (keys.tp or 1) * (keys.pp or 1) * (keys.ep or 1)
         may_fit = keys.zero_stage or state / ways <= self.request.memory_limit
-        planned = self._if_admitted(keys) if may_fit and self.certified[0] < inf else None
+        planned = self._if_admitted(keys) if may_fit else None
         if planned and not any(_is_same(planned, other.planned) for other in self.scored):
             self.scored.append(_Scored(planned, None, keys))
 

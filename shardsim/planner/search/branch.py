@@ -108,7 +108,7 @@ class Search:
         for family, pairs in space.families.items():
             # Only the smallest micro-batches, which come last.
             branches = (keys for pair in pairs for keys in space.branches(family, *pair))
-            smallest = {replace(keys, micro_batch=None): keys for keys in branches}
+            smallest = {(k.dp, k.pp, k.recompute, k.sequence_parallel): k for k in branches}
             ranked[family is None] += smallest.values()
         leaves: list[Leaf] = []
         for is_free, most in (False, _LEAN_BRANCHES), (True, 1):

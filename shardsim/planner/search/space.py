@@ -179,7 +179,8 @@ class Space:
             found = divisors(total)
             return [n for n in found if (n == given if given else n <= max(most, 1))]
 
-        for pp in among(devices, keys.pp, most_pp):
+        listed = len(keys.stage_layers) if isinstance(keys.stage_layers, tuple) else 0
+        for pp in among(devices if keys.pp else gcd(devices, listed), keys.pp, most_pp):
             for cp in among(devices // pp, keys.cp, most_cp):
                 for tp in among(devices // pp // cp, keys.tp, most_tp if is_strict else devices):
                     dp = devices // pp // cp // tp
@@ -200,6 +201,7 @@ class Space:
     def _rows(self, replicas: int, stages: int, is_free: bool) -> Sequence[int | None]:
         """Per replica and micro-batch; None for all at once."""
         is_fixed = self._is_single or self._has_own_loop or (self.request.micro_batches or 1) > 1
+        is_fixed = is_fixed or not isinstance(self.keys.schedule, str | None)
         if self.keys.micro_batch or is_fixed or not self.batch or not self._can_be_split:
             return [self.keys.micro_batch]
         rows = -(-self.batch // replicas)
