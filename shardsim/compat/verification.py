@@ -16,7 +16,7 @@ from shardsim.graph.ir import Graph
 from shardsim.graph.source import user_line
 
 # A program may plan hundreds of graphs, so each gets some seconds at most.
-MAX_ELEMENTS, MAX_FLOPS = 100_000_000, 100_000_000_000
+MAX_ELEMENTS, MAX_FLOPS = 20_000_000, 20_000_000_000
 OUTCOMES = ("verified", "failed", "skipped")
 
 
