@@ -6,7 +6,8 @@ from shardsim.graph.ir import Spec
 from shardsim.jobs.data import Input, data_files
 from shardsim.jobs.job import Job
 from shardsim.jobs.schema import MODEL_KEYS
-from shardsim.jobs.workload import CrossEntropy, Workload
+from shardsim.jobs.workload import Workload
+from shardsim.models.supervised import CrossEntropy
 from shardsim.models.transformer import Transformer
 
 
