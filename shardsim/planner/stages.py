@@ -141,7 +141,7 @@ def _layers_per_chunk(
 
 
 def _greedy(costs: Sequence[float], parts: int) -> list[int]:
-    """Each part ends with the layer that completes its share, but leaves one for each later part."""
+    """Each part ends with the layer that completes its share, but leaves one per later part."""
     totals, ends = list(accumulate(costs)), [0]
     for part in range(1, parts):
         end = bisect_right(totals, totals[-1] * part / parts * (1 - 1e-9)) + 1

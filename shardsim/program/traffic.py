@@ -34,7 +34,9 @@ def collectives(program: Program) -> list[Collective]:
             entry = (str(kind), size, elements, reason, counted)
         elif isinstance(instruction, Send):
             layout = instruction.inputs[0].layout
-            which = {1: "the next", -1: "the previous"}.get(instruction.to - section.stage, "another")
+            which = {1: "the next", -1: "the previous"}.get(
+                instruction.to - section.stage, "another"
+            )
             reason = f"{which} stage needs it"
             entry = ("Send", 2, total_size(layout), reason, layout.micro_batches)
         else:

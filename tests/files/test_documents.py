@@ -21,7 +21,7 @@ class Machine(Document):
     name: str
     mode: Literal["auto_parallel", "zero-bubble"] | None = None
     link: Link | None = None
-    links: list[Link] = []
+    links: list[Link] = []  # noqa: RUF012
     free: Any = None
 
 
