@@ -76,9 +76,9 @@ def test_throughput_and_budget_follow_from_the_step():
 
 
 def test_per_op_recomputation_lies_between_none_and_full():
+    keys = "software=torchtitan", "model.layers=4", "train.global_batch=32"
     none, selective, full = (
-        estimate("software=torchtitan", "model.layers=4", f"parallel.recompute={how}")
-        for how in ("none", "selective", "full")
+        estimate(*keys, f"parallel.recompute={how}") for how in ("none", "selective", "full")
     )
     assert none["step_seconds"] < selective["step_seconds"] < full["step_seconds"]
     assert none["peak_bytes"] > selective["peak_bytes"] > full["peak_bytes"]
