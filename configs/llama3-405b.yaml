@@ -21,7 +21,7 @@ parallel:
   micro_batch: 1
   schedule: interleaved-1f1b
   interleaving: 4
-  zero_stage: 2
+  zero_stage: 1
   sequence_parallel: true
   recompute: full
 cluster: h100-sxm

@@ -21,4 +21,4 @@ parallel:
   sequence_parallel: true
   recompute: full
 cluster: h100-sxm
-software: torchtitan
+software: torchtitan-compiled

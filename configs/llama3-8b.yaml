@@ -19,4 +19,4 @@ parallel:
   zero_stage: 3
   recompute: selective
 cluster: h100-sxm
-software: torchtitan
+software: torchtitan-compiled
