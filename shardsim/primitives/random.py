@@ -142,12 +142,13 @@ class UniformCandidateSampler(Sampler):
     """Gives the candidates, and how often each true class and each candidate is expected."""
 
     avoids_true: bool = False
+    dtype: DType = float32  # of the expected counts
 
     def infer(self, true: Spec, key: Spec) -> tuple[Spec, Spec, Spec]:
         if true.dtype.kind not in "iu":
             raise ArgumentTypeError("the true classes must be integers; cast them to int32.")
         drawn = (self.count,)
-        return Spec(drawn, true.dtype), Spec(true.shape, float32), Spec(drawn, float32)
+        return Spec(drawn, true.dtype), Spec(true.shape, self.dtype), Spec(drawn, self.dtype)
 
     def factors(self, true: Spec, key: Spec) -> Rule:
         return Rule("..., -> _, ..., _", whole="...")
@@ -155,5 +156,5 @@ class UniformCandidateSampler(Sampler):
     def expand(self, true: Value, key: Value) -> tuple[Value, ...]:
         draw = Candidates(self.count, self.limit, self.unique, self.seed)
         drawn = draw(key, true) if self.avoids_true else draw(key)
-        expected = (Fill(x.shape, float32, self.count / self.limit)() for x in (true, drawn))
+        expected = (Fill(x.shape, self.dtype, self.count / self.limit)() for x in (true, drawn))
         return drawn, *expected

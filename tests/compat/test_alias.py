@@ -130,6 +130,11 @@ def test_seeded_inputs_stay_finite_and_in_range(tmp_path):
     assert "not finite" in found["graphs"][1]["reason"]
 
 
+def test_floats_that_come_from_integers_are_checked_in_float64_too():
+    sampler = shardsim.ops.UniformCandidateSampler(16, 16, False, 20)
+    assert shardsim.verify(lambda x: sampler(x)[1].sum(), np.ones((48, 16), "i"), devices=8).ok
+
+
 def test_a_fault_that_ones_would_hide_is_found(tmp_path, monkeypatch):
     monkeypatch.setattr(Mul, "kernel", lambda self, x, y: x * y[::-1])
     found = verified(tmp_path, lambda ms: Calling(lambda x: x * x).compile(zeros(8, 3) + 1))
