@@ -31,10 +31,9 @@ class Worker(NamedTuple):
     ) -> Route:
         return Route(wants, dtype, self.packing, self.number, reduction)
 
-    def ranks(self, stage: Stage, layout: Layout) -> range:
+    def ranks(self, stage: Stage, layout: Layout) -> list[int]:
         """This worker's ranks among those that hold the layout."""
-        ours, held = self.packing.ranks(self.number), stage.ranks(layout)
-        return range(max(ours.start, held.start), min(ours.stop, held.stop))
+        return [rank for rank in stage.ranks(layout) if self.packing.worker(rank) == self.number]
 
 
 class RankFailure(Exception):

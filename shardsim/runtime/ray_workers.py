@@ -12,7 +12,7 @@ from shardsim.errors import DeviceLostError, RunError
 from shardsim.program.ir import Program
 from shardsim.runtime.actor import Pulse, Request
 from shardsim.runtime.pool import Died, Stuck, pool_at
-from shardsim.runtime.transport import Packing
+from shardsim.runtime.transport import Packing, quietest_packing
 
 _serials = count(1)
 
@@ -23,7 +23,12 @@ class RayWorkers:
     ) -> None:
         self.pool, self._timeout = pool_at(address), timeout
         self.count = min(actors or self.pool.cores, program.devices)
-        self.packing = Packing(program.devices, self.count)
+        # On a cluster, neighbouring ranks share a node, as they will in the real run.
+        self.packing = (
+            Packing(program.devices, self.count)
+            if address
+            else quietest_packing(program, self.count)
+        )
         self._plan, self._last, self._committed = next(_serials), 0, 0
         self._forget = weakref.finalize(self, self.pool.forget, self._plan, self.count)
         self._forget.atexit = False  # the user's exit handlers may still read parameters
@@ -68,7 +73,7 @@ class RayWorkers:
 
     def _ranks(self, index: int) -> str:
         first, *others = self.packing.ranks(index)
-        if len(others) > 7:
+        if len(others) > 7 and self.packing.rounds == 1:
             return f"ranks {first} to {others[-1]}"
         return f"ranks {first}, {', '.join(map(str, others))}" if others else f"rank {first}"
 

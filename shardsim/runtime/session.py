@@ -107,7 +107,7 @@ class Session:
 class _Needs:
     """Cuts tensors down to the box around what one worker's ranks hold of them."""
 
-    def __init__(self, program: Program, ranks: range) -> None:
+    def __init__(self, program: Program, ranks: Sequence[int]) -> None:
         self._program, self._ranks = program, ranks
         self._inputs: dict[int, Region] = {}
 

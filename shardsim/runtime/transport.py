@@ -5,20 +5,48 @@ from typing import NamedTuple, Protocol
 
 from shardsim.dtypes import Array
 from shardsim.graph.ir import Spec
+from shardsim.layout.axes import Axis, independent
+from shardsim.program.ir import Program, Transfer
+from shardsim.program.traffic import collectives
+
+# What actors could copy in the time that it takes them to meet for a collective.
+_MEETING_BYTES = 1 << 20
 
 
 class Packing(NamedTuple):
-    """Neighbouring ranks share a worker."""
+    """The ranks are dealt to the workers in `rounds`, a run of neighbours to each."""
 
     devices: int
     workers: int = 1
+    rounds: int = 1
 
-    def ranks(self, worker: int) -> range:
-        start, stop = (self.devices * w // self.workers for w in (worker, worker + 1))
-        return range(start, stop)
+    def ranks(self, worker: int) -> list[int]:
+        period = self.devices // self.rounds
+        run = range(period * worker // self.workers, period * (worker + 1) // self.workers)
+        return [start + rank for start in range(0, self.devices, period) for rank in run]
 
     def worker(self, rank: int) -> int:
-        return ((rank + 1) * self.workers - 1) // self.devices
+        period = self.devices // self.rounds
+        return ((rank % period + 1) * self.workers - 1) // period
+
+
+def quietest_packing(program: Program, workers: int) -> Packing:
+    """With the least traffic between workers, so that a large weight's replicas share one."""
+    each, spare = divmod(program.devices, workers)
+    if spare or program.stages > 1:
+        return Packing(program.devices, workers)
+    moves = [
+        (entry.instruction.move.group, entry.bytes + entry.runs * _MEETING_BYTES)
+        for entry in collectives(program)
+        if isinstance(entry.instruction, Transfer)
+    ]
+
+    def crossing(rounds: int) -> int:
+        across = Axis(each // rounds, workers)
+        return sum(cost for group, cost in moves if not independent(across, group))
+
+    rounds = min((n for n in range(1, each + 1) if each % n == 0), key=crossing)
+    return Packing(program.devices, workers, rounds)
 
 
 class Transport(Protocol):

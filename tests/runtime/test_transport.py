@@ -17,8 +17,8 @@ from shardsim.runtime import channels
 from shardsim.runtime.executor import Executor
 from shardsim.runtime.mesh import Mesh
 from shardsim.runtime.session import Session
-from shardsim.runtime.transport import Packing
-from tests.runtime.nets import CASES, batch, values
+from shardsim.runtime.transport import Packing, quietest_packing
+from tests.runtime.nets import CASES, batch, training, values
 
 
 class Mailbox:
@@ -40,8 +40,8 @@ class Threads:
 
     is_lost = False
 
-    def __init__(self, program, count):
-        self.count, self.packing = count, Packing(program.devices, count)
+    def __init__(self, program, count, rounds):
+        self.count, self.packing = count, Packing(program.devices, count, rounds)
         queues = {(a, b): queue.Queue() for a in range(count) for b in range(count)}
         self.executors = [
             Executor(program, self.packing, i, Mailbox(i, queues)) for i in range(count)
@@ -69,8 +69,8 @@ class Threads:
 
 @pytest.fixture
 def on_threads(monkeypatch):
-    def start(plan, count):
-        workers = Threads(plan._planned.program, count)
+    def start(plan, count, rounds=1):
+        workers = Threads(plan._planned.program, count, rounds)
         with monkeypatch.context() as patch:
             patch.setattr("shardsim.api.plan.start_workers", lambda *_: workers)
             assert isinstance(plan.start("threads"), Session)
@@ -99,12 +99,21 @@ def test_every_kind_of_collective_moves_the_plans_bytes(on_threads):
 @pytest.mark.parametrize("case", CASES)
 def test_the_packing_changes_no_bit(case, on_threads):
     outcomes = []
-    for count in (1, 2, 3, 99):
+    for count, rounds in (1, 1), (2, 1), (3, 1), (99, 1), (2, 2):
         net, plan, shape = CASES[case]()
-        on_threads(plan, min(count, plan.to_dict()["devices"]))
+        devices = plan.to_dict()["devices"]
+        on_threads(plan, min(count, devices), 1 if devices % (count * rounds) else rounds)
         results = [plan.run(batch(step, shape)).asnumpy().tobytes() for step in range(2)]
         outcomes.append((results, values(net)))
     assert outcomes[1:] == outcomes[:-1]
+
+
+@pytest.mark.parametrize(("hidden", "ranks"), [(8, [0, 1, 2, 3]), (1024, [0, 1, 4, 5])])
+def test_the_replicas_of_large_weights_share_a_worker(hidden, ranks):
+    step = training(hidden=hidden, ffn=4 * hidden, dp=2, tp=4)
+    program = ms.plan(step, batch(0, (64, hidden)), devices=8)._planned.program
+    packing = quietest_packing(program, 2)
+    assert packing.ranks(0) == ranks == [r for r in range(8) if packing.worker(r) == 0]
 
 
 def test_a_caller_may_reuse_its_input():
