@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from shardsim.dtypes import Array, DType, short_name
 from shardsim.layout.layout import Shape
@@ -101,12 +101,6 @@ class Value:
 
     def __repr__(self) -> str:
         return f"Value({self.spec})"
-
-
-class HasValue(Protocol):
-    """What an op accepts besides values, arrays and numbers."""
-
-    def __value__(self) -> Value: ...
 
 
 @dataclass(frozen=True)

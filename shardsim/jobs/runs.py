@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ _JOB_KEYS = {
 _OWN_KEYS = ("id", "model", "software", "job", "step_seconds", "peak_memory_bytes")
 # The bundled model's defaults are a toy's, which nobody has measured.
 _SHAPE_KEYS = ("layers", "hidden", "heads", "vocab", "seq", "global_batch", "precision")
+# At the start of a cell, and where it cannot be marking thousands.
+_DECIMAL_COMMA = re.compile(r"^(0|[0-9]+(?!,[0-9]{3}\b)),(?=[0-9])")
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class Run:
     @property
     def model(self) -> str:
         """What is left out together."""
-        shape = "x".join(str(self.row.get(key, "")) for key in ("layers", "hidden"))
+        shape = "x".join(
+            str(self.row.get(key, "")).removesuffix(".0") for key in ("layers", "hidden")
+        )
         return str(self.row.get("model") or self.row.get("job") or shape)
 
     @property
@@ -76,23 +81,29 @@ def _json_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The header is the first line that names the step time. Titles may stand above it."""
     lines = text.split("\n")
-    separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(lines, delimiter=separator)
-    header: list[str] = []
+    top = next((i for i, line in enumerate(lines) if "step_seconds" in _as_key(line)), None)
+    if top is None:
+        raise FileError(f"{path}:1: no line names the column step_seconds.")
+    separator = max(",;\t|", key=lines[top].count)
+    reader = csv.reader(lines[top:], delimiter=separator, skipinitialspace=True)
     try:
-        for cells in reader:
-            place = f"{path}:{reader.line_num}"
-            if not "".join(cells).strip():
+        header = [_as_key(cell.strip()) for cell in next(reader)]
+        for row in reader:
+            place, cells = f"{path}:{top + reader.line_num}", [cell.strip() for cell in row]
+            if not any(cells):
                 continue
-            if not header:
-                header = [cell.strip().lower() for cell in cells]
-            elif len(cells) != len(header):
+            if len(cells) != len(header):
                 raise FileError(f"{place}: {len(cells)} values stand under {len(header)} names.")
-            else:
-                yield place, dict(zip(header, map(str.strip, cells), strict=True))
+            pointed = (_DECIMAL_COMMA.sub(r"\1.", cell) for cell in cells)
+            yield place, dict(zip(header, pointed, strict=True))
     except csv.Error as error:
         raise FileError(f"{path}: not valid CSV: {error}.") from None
+
+
+def _as_key(name: str) -> str:
+    return re.sub(r"[ -]", "_", name.lower())
 
 
 def _run(path: Path, place: str, given: dict[str, Any], cluster: str | None) -> Run:

@@ -77,6 +77,8 @@ def test_a_job_from_init_can_be_planned_and_checked(shardsim):
     assert "blocks" in shardsim("plan job.yaml").out
     assert document(shardsim("check job.yaml --json --set parallel.strategy=mlp"))["ok"]
     assert "job.yaml: File exists" in shardsim("init", 2).err
+    shardsim("init text.yaml --from tiny-gpt")
+    assert document(shardsim("run text.yaml --backend local --json --set train.steps=1"))["losses"]
 
 
 def test_a_loss_that_is_not_finite_is_null(shardsim):
