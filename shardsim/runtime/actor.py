@@ -1,6 +1,5 @@
 """What runs in a Ray actor: it holds an executor for each plan, and answers the driver."""
 
-import ctypes
 import pickle
 import socket
 import threading
@@ -13,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from shardsim.errors import RunError, ShardsimError
 from shardsim.runtime import channels
+from shardsim.runtime.allocator import keep_freed_memory
 from shardsim.runtime.channels import DRIVER, Address, Door
 from shardsim.runtime.executor import Executor
 from shardsim.runtime.mesh import Mesh
@@ -50,7 +50,7 @@ class Pulse(NamedTuple):
 class Actor:
     def __init__(self) -> None:
         threadpool_limits(1)
-        _keep_freed_memory()
+        keep_freed_memory()
         self._mesh = Mesh()
         self._executors: dict[int, Executor] = {}
         self._last_steps: dict[int, int] = {}
@@ -128,11 +128,3 @@ class Actor:
                     channels.send(
                         driver, pickle.dumps(Pulse(position, place, self._mesh.waits_for))
                     )
-
-
-def _keep_freed_memory() -> None:
-    """Or glibc hands each large array back to the system, and the next step faults it in again."""
-    trim_threshold, mmap_threshold = -1, -3
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(trim_threshold, 1 << 30)
-        mallopt(mmap_threshold, 32 << 20)
