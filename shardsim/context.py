@@ -82,7 +82,7 @@ class Key(NamedTuple):
             raise ArgumentTypeError(f"{user_line()}: {name} takes {wanted}, not {value!r}.")
         if not self.allows(value):
             raise ArgumentError(f"{user_line()}: {name} must be {self.allowed}, not {value!r}.")
-        if self.members:
+        if self.members and isinstance(value, Mapping):
             check_keys(value, self.members)
 
 

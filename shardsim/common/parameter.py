@@ -94,16 +94,16 @@ class Parameter(Tensor):
     def _assign(self, value: Value) -> None:
         self.set_data(Tensor(value))
 
-    def __iadd__(self, other: Any) -> "Parameter":
+    def __iadd__(self, other: Any) -> "Parameter":  # type: ignore[misc]
         return self.set_data(self.data + other)
 
-    def __isub__(self, other: Any) -> "Parameter":
+    def __isub__(self, other: Any) -> "Parameter":  # type: ignore[misc]
         return self.set_data(self.data - other)
 
-    def __imul__(self, other: Any) -> "Parameter":
+    def __imul__(self, other: Any) -> "Parameter":  # type: ignore[misc]
         return self.set_data(self.data * other)
 
-    def __itruediv__(self, other: Any) -> "Parameter":
+    def __itruediv__(self, other: Any) -> "Parameter":  # type: ignore[misc]
         return self.set_data(self.data / other)
 
     def set_dtype(self, dtype: DType) -> "Parameter":

@@ -148,7 +148,7 @@ class Signature(NamedTuple):
 @lru_cache(maxsize=1 << 14)
 def signature(op: Op, inputs: tuple[Spec, ...]) -> Signature:
     inferred = op.infer(*inputs)
-    specs = inferred if type(inferred) in (tuple, list) and inferred else (inferred,)
+    specs: Any = inferred if type(inferred) in (tuple, list) and inferred else (inferred,)
     if not all(isinstance(spec, Spec) for spec in specs):
         raise ArgumentTypeError(
             f"infer must give Spec(shape, dtype), or a tuple of them, not {inferred!r}."
