@@ -45,7 +45,7 @@ def epsilon(dtype: DType) -> float:
 
 
 def smallest_normal(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).smallest_normal)  # type: ignore[no-untyped-call]
+    return float(ml_dtypes.finfo(dtype).smallest_normal)
 
 
 def short_name(dtype: DType) -> str:
