@@ -6,8 +6,7 @@ from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from shardsim.files.documents import Document, bad_key
 from shardsim.files.units import Bytes
-
-MAX_DEVICES = 65_536
+from shardsim.planner.request import MAX_DEVICES
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 

@@ -10,12 +10,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shardsim.dtypes import Array, DType, int64, promote
+from shardsim.dtypes import Array, int64, promote
 from shardsim.errors import ArgumentTypeError, ShapeError
 from shardsim.graph.factors import Dims, Factors, Name, Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
 from shardsim.layout.layout import Region, Shape
+from shardsim.layout.reductions import COMBINE, neutral
 from shardsim.primitives.arithmetic import Maximum
 from shardsim.primitives.comparison import Equal, Select
 from shardsim.primitives.slicing import replaced
@@ -23,8 +24,6 @@ from shardsim.primitives.slicing import replaced
 Combine: TypeAlias = Literal["sum", "max", "min"]
 # The indices that pick nothing. Any other index outside the table is an error.
 Ignored: TypeAlias = Literal["none", "negative", "outside"]
-
-UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 class Address(NamedTuple):
@@ -194,9 +193,9 @@ class Accumulate(Indexed, abstract=True):
 
     def kernel(self, updates: Array, indices: Array, *, at: Shard) -> Array:
         index, owned = self.locate(indices, at.outputs[0])
-        result = np.full(at.outputs[0].shape, _neutral(self.combine, updates.dtype))
+        result = np.full(at.outputs[0].shape, neutral(self.combine, updates.dtype))
         index, picks = (index, ...) if owned.all() else _only(index, owned)
-        UFUNCS[self.combine].at(result, index, updates[picks])
+        COMBINE[self.combine].at(result, index, updates[picks])
         return result
 
     def vjp(self, grad: Value, out: Value, updates: Value, indices: Value) -> Value:
@@ -296,13 +295,6 @@ class OneHot(Op):
     def _with_depth(self, dims: Sequence[Any], depth: Any) -> tuple[Any, ...]:
         axis = self.axis % (len(dims) + 1)
         return (*dims[:axis], depth, *dims[axis:])
-
-
-def _neutral(combine: Combine, dtype: DType) -> Array:
-    if combine == "sum" or dtype.kind == "b":
-        return np.array(combine == "min", dtype)
-    ends = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
-    return np.array(ends[combine == "min"], dtype)
 
 
 def _only(index: tuple[Any, ...], owned: Array) -> tuple[tuple[Any, ...], Any]:

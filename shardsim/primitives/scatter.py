@@ -10,11 +10,11 @@ from shardsim.graph.factors import Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Shard
 from shardsim.layout.layout import Shape
+from shardsim.layout.reductions import COMBINE
 from shardsim.primitives.arithmetic import Maximum, Minimum
 from shardsim.primitives.basic import Fill, Iota
 from shardsim.primitives.comparison import Equal, Select
 from shardsim.primitives.indexing import (
-    UFUNCS,
     AlongAxis,
     ByCoordinates,
     ByElement,
@@ -145,7 +145,7 @@ class UnsortedSegmentMax(GatherGrad):
     empty: float = 0  # the result for a segment without members
 
     def kernel(self, updates: Array, indices: Array, *, at: Shard) -> Array:
-        return UFUNCS[self.combine](super().kernel(updates, indices, at=at), self.empty)
+        return COMBINE[self.combine](super().kernel(updates, indices, at=at), self.empty)
 
 
 class UnsortedSegmentMin(UnsortedSegmentMax):

@@ -10,6 +10,7 @@ from shardsim.graph.evaluate import bound_kernel
 from shardsim.graph.op import Shard
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout, Reduction
+from shardsim.layout.reductions import neutral
 from shardsim.program.ir import Accumulate, Compute, Instruction, Send, Transfer
 from shardsim.runtime import routes
 from shardsim.runtime.routes import Route, Shards, Stage, Want
@@ -79,7 +80,7 @@ def _compute(instruction: Compute, stage: Stage, worker: Worker) -> Action:
             y.layout.pending or not region.size for y, region in results
         ):
             idle[rank] = [
-                np.full(region.shape, routes.neutral(y.layout.reduction, y.dtype), y.dtype)
+                np.full(region.shape, neutral(y.layout.reduction, y.dtype), y.dtype)
                 for y, region in results
             ]
         else:

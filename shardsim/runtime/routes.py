@@ -18,20 +18,11 @@ from shardsim.graph.ir import Spec
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout, Reduction, Region, Shape
 from shardsim.layout.moves import Move
+from shardsim.layout.reductions import COMBINE
 from shardsim.runtime.transport import Packing, Transport
 
 # One array per rank that has one, by the rank's number among all devices.
 Shards: TypeAlias = dict[int, Array]
-
-COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
-
-
-def neutral(reduction: Reduction, dtype: DType) -> float:
-    if reduction in ("sum", "prod"):
-        return reduction == "prod"
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min if reduction == "max" else np.iinfo(dtype).max
-    return reduction == "min" if dtype.kind == "b" else -np.inf if reduction == "max" else np.inf
 
 
 class Piece(NamedTuple):

@@ -14,10 +14,11 @@ from shardsim.graph.ir import Graph, Node, Repeat, Value, join
 from shardsim.graph.state import State
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout, Region
+from shardsim.layout.reductions import COMBINE
 from shardsim.planner.plan import Planned
 from shardsim.program.ir import Accumulate, Buffer, Compute
 from shardsim.program.order import Unrolled
-from shardsim.runtime.routes import COMBINE, Shards
+from shardsim.runtime.routes import Shards
 from shardsim.runtime.session import Session
 from shardsim.runtime.workers import start_workers
 

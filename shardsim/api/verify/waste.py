@@ -8,6 +8,7 @@ from shardsim.files.units import size
 from shardsim.graph.ir import Node
 from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout
+from shardsim.planner.assign import is_forward
 from shardsim.planner.dimensions import Dimensions
 from shardsim.planner.plan import Planned
 from shardsim.planner.sharding import cut_wholes, layouts
@@ -20,7 +21,7 @@ def written_nodes(planned: Planned) -> dict[Node, str]:
     """The forward nodes that run, each with its first full name."""
     found: dict[Node, str] = {}
     for name, node in planned.graph.named_nodes():
-        if node.scope.phase == "forward" and not node.parent and node not in planned.graph.unused:
+        if is_forward(node) and node not in planned.graph.unused:
             found.setdefault(node, name)
     return found
 
