@@ -1,11 +1,12 @@
 """What an op is. Each is defined once, as a subclass of `Op` whose fields are its attributes."""
 
 import inspect
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, dataclass_transform
+from functools import cache, lru_cache
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from shardsim.errors import ArgumentTypeError, ShardsimError, TraceError
 from shardsim.graph.factors import Dims, Factors, Rule
 from shardsim.graph.ir import OPS, Spec
 from shardsim.layout.layout import Layout, Region
+
+_MAKING = threading.Lock()
 
 
 class Shard(NamedTuple):
@@ -63,8 +66,9 @@ class Op:
                 f"The op {cls.__name__} cannot define __init__. Declare its attributes as "
                 "annotated fields, as in `scale: float = 1.0`."
             )
-        dataclass(frozen=True, repr=False)(cls)
         cls.is_users = not cls.__module__.startswith("shardsim.")
+        if cls.is_users:  # so that a fault in its fields shows where it is defined
+            _make_dataclass(cls)
         cls.has_kernel = cls.kernel is not Op.kernel
         cls.has_vjp = cls.vjp is not Op.vjp
         cls.has_expand = cls.expand is not Op.expand
@@ -82,6 +86,10 @@ class Op:
         if cls.__module__.startswith("shardsim.primitives."):
             assert cls.__name__ not in OPS, cls.__name__
             OPS[cls.__name__] = cls
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        _make_dataclass(cls)
+        return super().__new__(cls)
 
     @property
     def name(self) -> str:
@@ -174,6 +182,15 @@ def explaining(op: Op, method: str, place: object) -> Iterator[None]:
             "and a vjp first the gradient and the result. Use operators and ms.ops functions on "
             "them, or ms.Tensor(x) for a tensor's methods."
         ) from error
+
+
+@cache
+def _make_dataclass(op: type[Op]) -> None:
+    """On first use: for all of our ops at once, it would take a third of the time to start."""
+    with _MAKING:
+        for cls in reversed(op.__mro__):
+            if Op in cls.__mro__[1:] and "__dataclass_fields__" not in vars(cls):
+                dataclass(frozen=True, repr=False)(cls)
 
 
 def _has_keyword(function: Any, name: str) -> bool:
