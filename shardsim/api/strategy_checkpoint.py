@@ -3,14 +3,13 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from shardsim import context
 from shardsim.api.layouts import readers, slice_layouts
 from shardsim.api.request import Setup
-from shardsim.errors import FileError
-from shardsim.files.documents import Document, load
+from shardsim.files.documents import FORMAT, Document, load
+from shardsim.files.writing import write_text
 from shardsim.graph.ir import Graph, Node, Strategy
 from shardsim.planner.assign import is_forward
 from shardsim.planner.options import Options
@@ -41,14 +40,10 @@ def loading(setup: Setup) -> Setup:
 def save(planned: Planned) -> None:
     if not context.parallel.strategy_ckpt_save_file or not planned.options.is_planned:
         return
-    path, shardings = Path(context.parallel.strategy_ckpt_save_file), planned.assignment.shardings
+    path, shardings = context.parallel.strategy_ckpt_save_file, planned.assignment.shardings
     strategies = {key: as_tuples(node, shardings[node]) for key, node in _keyed(planned.graph)}
-    content = {"format": 1, "strategies": strategies, "layouts": slice_layouts(planned)}
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(content) + "\n")
-    except OSError as error:
-        raise FileError(f"{path}: the strategies cannot be saved: {error.strerror}.") from None
+    content = {"format": FORMAT, "strategies": strategies, "layouts": slice_layouts(planned)}
+    write_text(path, json.dumps(content) + "\n", makes_folder=True)
 
 
 def _keyed(graph: Graph) -> Iterator[tuple[str, Node]]:

@@ -109,7 +109,7 @@ def _write(path: Path, document: "Document", comment: str) -> None:
     import yaml
 
     from shardsim.files.documents import FORMAT
-    from shardsim.files.text import write_text
+    from shardsim.files.writing import write_text
 
     keys = {"format": FORMAT, **document.model_dump(mode="json", exclude_none=True)}
     body = yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=100)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardsim.cli.options import JobArgument, SetOption, Target, opened
-from shardsim.errors import FileError
+from shardsim.files.writing import write_text
 
 
 def command(
@@ -28,8 +28,5 @@ def command(
         print(f"note: {note}", file=sys.stderr)
     if output is None:
         print(text, end="")
-        return
-    try:
-        output.write_text(text)
-    except OSError as error:
-        raise FileError(f"{output} cannot be written: {error.strerror}.") from None
+    else:
+        write_text(output, text)

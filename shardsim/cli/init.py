@@ -12,7 +12,8 @@ def command(
 ) -> None:
     """Write a commented job to start from."""
     from shardsim.files import bundled
-    from shardsim.files.text import accessing, read_text, write_text
+    from shardsim.files.text import accessing, read_text
+    from shardsim.files.writing import write_text
 
     source = bundled.find("configs", like)
     text, beside = read_text(source), source.with_suffix(".txt")

@@ -11,12 +11,14 @@ from shardsim.api.implicit import Call
 from shardsim.api.plan import Plan
 from shardsim.api.verify import verify_plan
 from shardsim.compat.seeded import NoFiniteInputs, seeded
-from shardsim.errors import FileError, RunError
+from shardsim.errors import RunError
+from shardsim.files.writing import write_text
 from shardsim.graph.ir import Graph
 from shardsim.graph.source import user_line
 
 # A program may plan hundreds of graphs, so each gets some seconds at most.
 MAX_ELEMENTS, MAX_FLOPS = 20_000_000, 20_000_000_000
+
 OUTCOMES = ("verified", "failed", "skipped")
 
 
@@ -47,10 +49,7 @@ class Verification:
 
     def save(self) -> None:
         content = {"format": 1, **self.counts, "graphs": self.graphs}
-        try:
-            self.path.write_text(json.dumps(content, indent=1) + "\n")
-        except OSError as error:
-            raise FileError(f"{self.path}: it cannot be written: {error.strerror}.") from None
+        write_text(self.path, json.dumps(content, indent=1) + "\n")
 
 
 def _outcome(plan: Plan, tensors: Sequence[Any]) -> dict[str, Any]:

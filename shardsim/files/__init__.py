@@ -1,1 +1,1 @@
-"""Reading the files that people write: text, YAML and JSON, units, bundled data."""
+"""Files in and out: text, YAML and JSON, tables, units, checkpoints, traces and bundled data."""

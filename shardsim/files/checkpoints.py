@@ -1,10 +1,8 @@
 """Checkpoint files: whole tensors in safetensors, with a format version, checksums and notes."""
 
 import json
-import os
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from shardsim import dtypes
 from shardsim.dtypes import Array
 from shardsim.errors import FileError
 from shardsim.files.text import accessing
+from shardsim.files.writing import write_bytes
 
 FORMAT = 1
 
@@ -37,9 +36,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in checkpoint.arrays.items()}
     sums = {name: _checksum(array) for name, array in arrays.items()}
     header = json.dumps({"format": FORMAT, "crc32": sums, "notes": checkpoint.notes})
-    with accessing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _replace(path, save(arrays, {_KEY: header}))
+    write_bytes(path, save(arrays, {_KEY: header}), makes_folder=True)
 
 
 def read(path: Path) -> Checkpoint:
@@ -89,26 +86,3 @@ def _checked(path: Path, text: str, arrays: Mapping[str, Array]) -> dict[str, An
 
 def _checksum(array: Array) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    draft, folder = f".{path.name}.{os.getpid()}.draft", os.open(path.parent, os.O_RDONLY)
-    try:
-        try:  # a file without a name is not left behind, even by a process that is killed
-            descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-            is_named = False
-        except (AttributeError, OSError):
-            descriptor = os.open(draft, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o666, dir_fd=folder)
-            is_named = True
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-            if not is_named:
-                os.link(f"/proc/self/fd/{descriptor}", draft, dst_dir_fd=folder)
-        os.replace(draft, path.name, src_dir_fd=folder, dst_dir_fd=folder)
-        os.fsync(folder)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft, dir_fd=folder)
-        os.close(folder)

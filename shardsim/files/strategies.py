@@ -143,7 +143,7 @@ def _on_ranks(
         elif word not in axes:
             raise ArgumentError(f"{word!r} is neither a mesh axis nor of the form size@stride.")
     used = tuple(axes[word] for word in words)
-    edges = sorted({1, devices, *(edge for axis in used for edge in (axis.stride, axis.span))})
+    edges = sorted({1, devices, *ax.edges(used)})
     if edges[-1] > devices or any(b % a for a, b in pairwise(edges)):
         listed = ", ".join(dict.fromkeys(words))
         raise ArgumentError(f"the axes {listed} make no grid of {devices} devices.")

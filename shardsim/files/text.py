@@ -1,11 +1,9 @@
 """Text, in whichever encoding and line ending it was saved."""
 
 import codecs
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from uuid import uuid4
 
 from shardsim.errors import FileError
 
@@ -39,24 +37,6 @@ def read_text(path: str | Path, limit: int = MAX_BYTES) -> str:
             size = max(Path(path).stat().st_size, len(raw))
             raise FileError(f"{path}: the file has {size:,} bytes; the limit is {limit:,}.")
     return decode(raw, path)
-
-
-def write_text(path: str | Path, text: str) -> None:
-    """All or nothing: a reader, or a crash, finds the old file or the whole new one."""
-    content = text.encode(errors="backslashreplace")
-    with accessing(path):
-        if os.path.exists(path) and not os.path.isfile(path):  # such as a pipe
-            Path(path).write_bytes(content)
-            return
-        target = Path(os.path.realpath(path))
-        draft = target.with_name(f".shardsim-{uuid4().hex}")
-        try:
-            draft.write_bytes(content)
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def decode(raw: bytes, path: str | Path) -> str:

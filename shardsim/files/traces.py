@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardsim.files.text import write_text
+from shardsim.files.writing import write_text
 
 
 class Slice(NamedTuple):

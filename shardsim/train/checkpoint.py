@@ -67,13 +67,11 @@ def load_checkpoint(
     choice_func: Callable[[str], bool] | None = None,
 ) -> dict[str, Any]:
     """The file's Parameters by name. With `net`, they are also loaded into it."""
-    path = _with_suffix(ckpt_file_name)
-    arrays, notes = checkpoints.read(
-        Path(ckpt_file_name) if Path(ckpt_file_name).is_file() else path
-    )
+    suffixed, given = _with_suffix(ckpt_file_name), Path(ckpt_file_name)
+    arrays, notes = checkpoints.read(given if given.is_file() else suffixed)
     dropped, wanted = (
-        (given,) if isinstance(given, str) else tuple(given or ())
-        for given in (filter_prefix, specify_prefix or "")
+        (prefix,) if isinstance(prefix, str) else tuple(prefix or ())
+        for prefix in (filter_prefix, specify_prefix or "")
     )
     loaded = _Loaded(
         (name, x if isinstance(x, str) else Parameter(Tensor(x), name))

@@ -39,7 +39,7 @@ def write(tmp_path):
 
 
 def test_idx_as_a_folder_a_file_or_a_pair(write, tmp_path):
-    images = write(gzip.compress(idx(IMAGES)), "train-images-idx3-ubyte.gz")
+    images = write(gzip.compress(idx(IMAGES), mtime=0), "train-images-idx3-ubyte.gz")
     write(idx(IMAGES), "train-images.idx3-ubyte")
     write(idx(LABELS), "train-labels.idx1-ubyte")
     write(idx(IMAGES[:2]), "t10k-images-idx3-ubyte")
@@ -63,7 +63,7 @@ def test_npz_with_and_without_a_test_part(write):
     "content",
     [
         CSV,
-        gzip.compress(CSV.encode()),
+        gzip.compress(CSV.encode(), mtime=0),
         CSV.replace("\n", "\r\n").encode("utf-16"),
         CSV.encode("utf-8-sig"),
         CSV.replace(",", ";").replace(".", ","),
@@ -106,7 +106,7 @@ def test_a_label_column_is_given_or_follows_from_the_classes(write):
         ("1,5,2\n0,6,3\n", "cannot tell which column .* data.label_column"),
         (idx(IMAGES)[:-1], r"shape \(4, 2, 3\), which takes 24 bytes, and 23 follow"),
         (idx(IMAGES), "no file of labels"),
-        (gzip.compress(CSV.encode())[:-9], "damaged or cut short"),
+        (gzip.compress(CSV.encode(), mtime=0)[:-9], "damaged or cut short"),
         (npz(x=IMAGES, y=LABELS[:3]), "4 inputs but 3 labels"),
         (npz(x=np.array([{}]), y=LABELS), "pickles are never loaded"),
         (npz(x=np.array([1, np.nan]), y=LABELS[:2]), "example 1 .* not finite"),

@@ -1,0 +1,53 @@
+"""Writing a file, all or nothing: a reader, or a crash, finds the old one or the whole new one."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+from shardsim.files.text import accessing
+
+
+def write_text(path: str | Path, text: str, makes_folder: bool = False) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"), makes_folder)
+
+
+def write_bytes(path: str | Path, content: bytes, makes_folder: bool = False) -> None:
+    """A link is followed, and a file that is replaced keeps its permissions."""
+    with accessing(path):
+        if os.path.exists(path) and not os.path.isfile(path):  # such as a pipe
+            Path(path).write_bytes(content)
+            return
+        target = Path(os.path.realpath(path))
+        if makes_folder:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            _replace(folder, target.name, content)
+        finally:
+            os.close(folder)
+
+
+def _replace(folder: int, name: str, content: bytes) -> None:
+    draft = f".shardsim-{uuid4().hex}"
+    try:
+        try:  # a file without a name is not left behind, even by a process that is killed
+            descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder)
+            is_named = False
+        except (AttributeError, OSError):
+            descriptor = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666, dir_fd=folder)
+            is_named = True
+        with open(descriptor, "wb") as file:
+            with suppress(FileNotFoundError):
+                os.fchmod(descriptor, os.stat(name, dir_fd=folder).st_mode)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+            if not is_named:
+                os.link(f"/proc/self/fd/{descriptor}", draft, dst_dir_fd=folder)
+        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        with suppress(OSError):  # not every file system can
+            os.fsync(folder)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft, dir_fd=folder)
