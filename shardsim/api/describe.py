@@ -72,18 +72,8 @@ def as_summary(planned: Planned) -> str:
 def as_text(planned: Planned, tokens: float | None = None) -> str:
     plan = as_dict(planned, tokens)
     lines = [headline(planned), ""]
-    ops = (
-        (
-            op["name"],
-            op["op"],
-            cuts_text(op["strategy"]),
-            op["origin"],
-            op["source"],
-            op.get("note", ""),
-        )
-        for op in plan["ops"]
-    )
-    rows = [(name, *rest) for name, rest, _ in _folded((row[0], row[1:], 0) for row in ops)]
+    ops = _folded((op["name"], _columns(op), 0) for op in plan["ops"])
+    rows = [(name, *rest) for name, rest, _ in ops]
     lines += table(("op", "kind", "strategy", "origin", "source", ""), rows)
     moves = _folded(
         (c["op"], (c["kind"], c["phase"], str(c["group_size"]), c["reason"]), c["bytes"])
@@ -93,6 +83,10 @@ def as_text(planned: Planned, tokens: float | None = None) -> str:
     header = ("collective", "op", "phase", "group", "bytes", "reason")
     lines += ["", *(table(header, rows) if rows else ["No collectives."]), ""]
     return "\n".join([*lines, *_summary(planned, plan)])
+
+
+def _columns(op: dict[str, Any]) -> tuple[str, ...]:
+    return op["op"], cuts_text(op["strategy"]), op["origin"], op["source"], op.get("note", "")
 
 
 def _summary(planned: Planned, plan: dict[str, Any]) -> Iterator[str]:

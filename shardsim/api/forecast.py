@@ -14,7 +14,7 @@ def forecast(planned: Planned, tokens: float | None = None) -> dict[str, Any]:
     """`tokens` is a budget to train on. It counts rows, for a model that reads no tokens."""
     options, estimate = planned.options, planned.estimate
     costs, step, peak = options.costs, estimate.step_seconds, estimate.peak_bytes
-    fullest = estimate.stage_peak(estimate.stage_peak_bytes.index(peak))
+    fullest = estimate.peak
     # In data_parallel mode the graph is one rank's.
     replicas = options.devices if options.split_inputs else 1
     flops = estimate.model_flops * replicas
@@ -58,12 +58,8 @@ def _batch(planned: Planned) -> tuple[int | None, int | None]:
 
 
 def _warnings(planned: Planned) -> Iterator[str]:
-    options = planned.options
-    cluster, software, precision = (
-        options.costs.cluster,
-        options.costs.software,
-        options.costs.precision,
-    )
+    options, costs = planned.options, planned.options.costs
+    cluster, software, precision = costs.cluster, costs.software, costs.precision
     if cluster.software == "ideal":  # emulated devices stand for no real machine
         return
     if (nearest := cluster.peak_flops.nearest(precision)) != precision:

@@ -42,8 +42,7 @@ def strategy_text(planned: Planned) -> str:
         is_batch_cut = not (node.op.follows or options.mesh)
         if planned.assignment.origins[node] == "user" or not (is_decided or is_batch_cut):
             continue
-        own = planned.assignment.shardings[node]
-        cuts = mesh.spelled(node, Sharding(tuple(map(ax.in_space, own.axes)), own.devices))
+        cuts = mesh.spelled(node, planned.assignment.shardings[node].in_space)
         if cuts is not None:
             inputs[node] = cuts
         elif is_decided:
@@ -60,7 +59,7 @@ def strategy_text(planned: Planned) -> str:
         "mesh": mesh.sizes,
         "ops": _by_pattern({name: inputs.get(n) for name, n in named if is_forward(n)}),
         "outputs": _by_pattern({name: outputs.get(n) for name, n in named if is_forward(n)}),
-        "model": fingerprint(planned.graph),
+        "model": _model_section(planned.graph),
     }
     lines = [f"format: {FORMAT}", f"devices: {options.devices}"]
     for title, entries in sections.items():
@@ -70,7 +69,7 @@ def strategy_text(planned: Planned) -> str:
     return "\n".join(lines) + "\n"
 
 
-def fingerprint(graph: Graph) -> dict[str, str]:
+def _model_section(graph: Graph) -> dict[str, str]:
     """Each op's kind and shapes, and how many share its pattern. Casts and the like aside."""
     kinds = {}
     for name, node in graph.named_nodes():
@@ -87,7 +86,7 @@ def fingerprint(graph: Graph) -> dict[str, str]:
 def check_model(file: Strategies, graph: Graph) -> None:
     if not file.model:
         return
-    now, then = fingerprint(graph), file.model
+    now, then = _model_section(graph), file.model
     changes = [
         f"{name}: was {then.get(name, 'not there')}, is {now.get(name, 'gone')}"
         for name in {**then, **now}

@@ -3,13 +3,11 @@
 import inspect
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from shardsim.common.tree import tensors_in
 from shardsim.graph.ir import Graph, Node, Repeat, Value
 from shardsim.layout import axes as ax
-from shardsim.layout.axes import Axis
 from shardsim.planner.plan import Planned
 
 
@@ -63,9 +61,9 @@ def _layout(planned: Planned, value: Value, reader: Node | None) -> SliceLayout:
     layout = assignment.wanted.get(value, home).stored
     # The matrix is that of the first op to read the value, as far as the two agree.
     grid = ax.in_space(assignment.shardings[reader.root].all_axes) if reader else ()
-    edges = {1, layout.devices, *_edges(layout.axes)}
-    fitting = {edge for edge in _edges(grid) if all(not edge % e or not e % edge for e in edges)}
-    matrix = [Axis(low, high // low) for low, high in pairwise(sorted(edges | fitting))]
+    edges = {1, layout.devices, *ax.edges(layout.axes)}
+    fitting = {own for own in ax.edges(grid) if all(not own % e or not e % own for e in edges)}
+    matrix = ax.digits(edges | fitting)[::-1]
     maps = [tuple(map(matrix.index, ax.refined(cut.axes, matrix))) for cut in layout.cuts]
     further = ax.ways(home.axes) // ax.ways(layout.axes)
     group = f"{further}-{zlib.crc32(repr(ax.without(home.axes, layout.axes)).encode())}"
@@ -77,7 +75,3 @@ def _layout(planned: Planned, value: Value, reader: Node | None) -> SliceLayout:
         uniform_split=all(n % k == 0 for n, k in zip(layout.shape, layout.tiles, strict=True)),
         opt_shard_group=group if further > 1 else "",
     )
-
-
-def _edges(axes: Sequence[Axis]) -> set[int]:
-    return {edge for axis in axes for edge in (axis.stride, axis.span)}

@@ -17,7 +17,7 @@ from shardsim.common.tensor import Tensor
 from shardsim.common.tree import tensors_in, with_tensors
 from shardsim.dtypes import Array
 from shardsim.errors import LimitError, ShapeError
-from shardsim.files.text import write_text
+from shardsim.files.writing import write_text
 from shardsim.graph.ir import Graph, Spec
 from shardsim.graph.source import user_line
 from shardsim.graph.trace import as_value, data_of

@@ -139,14 +139,13 @@ def setup_for(
         precision or "fp32",
     )
     group = settings.optimizer_weight_shard_size
+    limit = cluster.memory_bytes if memory_limit is None else parse_bytes(memory_limit)
     request = Request(
         devices=devices,
         mode=own_mode,
         costs=costs,
         parallel=keys if devices != 1 else Parallel(),
-        memory_limit=costs.cluster.memory_bytes
-        if memory_limit is None
-        else parse_bytes(memory_limit),
+        memory_limit=limit,
         micro_batches=settings.grad_accumulation_step if devices != 1 else None,
         zero_group=group if group > 1 else None,
         reporter=settings.global_rank,

@@ -7,7 +7,7 @@ from shardsim import context
 from shardsim.common.tree import map_tensors
 from shardsim.errors import PlanError
 from shardsim.graph.source import user_line
-from shardsim.ops.array_ops import Bare
+from shardsim.ops.primitive import Bare
 from shardsim.primitives.basic import Identity
 
 

@@ -188,10 +188,8 @@ class StageMemory:
             changes[0, _COLUMN[buffer.role]] += buffer.shard_bytes * count
         runs, first = [], 0
         for section in self._sections:
-            turns, own = (
-                np.array(self._turns[section]),
-                slice(first, first + len(section.instructions)),
-            )
+            turns = np.array(self._turns[section])
+            own = slice(first, first + len(section.instructions))
             net = made[own] - freed[own]
             usual = np.cumsum(net, 0) - net + rises[own]
             runs.append(Run(first, usual + np.cumsum(started[own], 0), turns[:1]))

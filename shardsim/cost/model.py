@@ -124,9 +124,7 @@ class Costs:
         if not op.is_contraction:
             seconds = max(traffic, flops / peak.of("fp32"))
             return Work(1, composite=seconds) if op.has_expand else Work(1, traffic=seconds)
-        dtype = inputs[0].dtype
-        precision = "bf16" if dtype == dtypes.bfloat16 else "fp32"
-        precision = "fp16" if dtype == dtypes.float16 else precision
+        precision = {dtypes.bfloat16: "bf16", dtypes.float16: "fp16"}.get(inputs[0].dtype, "fp32")
         if len(outputs) > 1:
             return Work(1, fused=flops / peak.of(precision) / cluster.fused_share, operands=traffic)
         is_fp8 = self.precision == "fp8" and precision != "fp32" and peak.fp8 is not None
@@ -169,11 +167,10 @@ class Costs:
         cluster = self.cluster
         if is_between_nodes:
             seconds = nbytes / (cluster.inter_node_bandwidth * cluster.inter_node_share)
-            return Wire(
-                1, 0, cluster.intra_node_latency + cluster.inter_node_latency, 0, seconds, 1
-            )
+            latency = cluster.intra_node_latency + cluster.inter_node_latency
+            return Wire(calls=1, latency=latency, inter_node=seconds, sends=1)
         seconds = nbytes / (cluster.intra_node_bandwidth * cluster.intra_node_share)
-        return Wire(1, 0, cluster.intra_node_latency, seconds, 0, 1)
+        return Wire(calls=1, latency=cluster.intra_node_latency, intra_node=seconds, sends=1)
 
     @lru_cache(maxsize=1 << 6)  # noqa: B019
     def _block_seconds(self, block: Block) -> float:

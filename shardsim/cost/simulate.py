@@ -80,9 +80,8 @@ class Estimate:
         timing, totals = self._timing, np.zeros((self.program.stages, 2))
         for part, (section, runs) in enumerate(self.program.runs.items()):
             totals[section.stage] += runs * timing.durations[part], runs * timing.computing[part]
-        busy, computing = (
-            totals[totals[:, 0].argmax()] + self.costs.software.step_overhead
-        ).tolist()
+        busiest = totals[totals[:, 0].argmax()]
+        busy, computing = (busiest + self.costs.software.step_overhead).tolist()
         return Split(computing, max(busy - computing, 0), max(self.step_seconds - busy, 0))
 
     @cached_property
@@ -98,6 +97,11 @@ class Estimate:
             where = stage, section.work, section.chunk, micro_batch
             events[stage].append(Event(*where, end - seconds, seconds, exposed))
         return events
+
+    @property
+    def peak(self) -> StagePeak:
+        """That of the fullest stage."""
+        return self.stage_peak(self.stage_peak_bytes.index(self.peak_bytes))
 
     def stage_peak(self, stage: int) -> StagePeak:
         """What fills a stage's devices when they are fullest, and when that is."""
@@ -175,7 +179,3 @@ class Estimate:
     @cached_property
     def _fullest(self) -> list[Peak]:
         return [max(own, key=lambda peak: peak.reserved(self.costs.software)) for own in self.peaks]
-
-
-def simulate(program: Program, costs: Costs, tp_overlap: bool = False) -> Estimate:
-    return Estimate(program, costs, tp_overlap)

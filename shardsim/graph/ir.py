@@ -203,6 +203,11 @@ class Graph:
     def results(self) -> list[Value]:
         return [*self.outputs, *self.writes.values()]
 
+    @property
+    def passes(self) -> int:
+        """Of the model's own loop over micro-batches. Without one, 1."""
+        return 1 + max((node.scope.micro_batch or 0 for node in self.nodes), default=0)
+
     def distinct_nodes(self) -> Iterator[Node]:
         """Every node in order, those of a repeated block once."""
         seen = set()

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import numpy as np
@@ -59,6 +59,7 @@ class Op:
     has_expand: ClassVar[bool] = False
     kernel_takes_shard: ClassVar[bool] = False
     expand_takes_ways: ClassVar[bool] = False
+    _is_made: ClassVar[bool] = True
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         if "__init__" in vars(cls):
@@ -66,7 +67,7 @@ class Op:
                 f"The op {cls.__name__} cannot define __init__. Declare its attributes as "
                 "annotated fields, as in `scale: float = 1.0`."
             )
-        cls.is_users = not cls.__module__.startswith("shardsim.")
+        cls.is_users, cls._is_made = not cls.__module__.startswith("shardsim."), False
         if cls.is_users:  # so that a fault in its fields shows where it is defined
             _make_dataclass(cls)
         cls.has_kernel = cls.kernel is not Op.kernel
@@ -88,7 +89,8 @@ class Op:
             OPS[cls.__name__] = cls
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
-        _make_dataclass(cls)
+        if not cls._is_made:
+            _make_dataclass(cls)
         return super().__new__(cls)
 
     @property
@@ -184,13 +186,13 @@ def explaining(op: Op, method: str, place: object) -> Iterator[None]:
         ) from error
 
 
-@cache
 def _make_dataclass(op: type[Op]) -> None:
     """On first use: for all of our ops at once, it would take a third of the time to start."""
     with _MAKING:
         for cls in reversed(op.__mro__):
-            if Op in cls.__mro__[1:] and "__dataclass_fields__" not in vars(cls):
+            if issubclass(cls, Op) and not cls._is_made:
                 dataclass(frozen=True, repr=False)(cls)
+                cls._is_made = True
 
 
 def _has_keyword(function: Any, name: str) -> bool:

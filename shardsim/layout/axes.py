@@ -5,7 +5,8 @@ axis is not a name in a mesh but a digit of the rank: `rank // stride % size`.
 """
 
 from collections.abc import Iterable, Sequence
-from math import prod
+from itertools import pairwise
+from math import isqrt, prod
 from typing import Any, NamedTuple, TypeAlias
 
 # Micro-batch t of rank r is the virtual rank `t * TIME + r`, which makes time one more axis.
@@ -38,6 +39,16 @@ Axes: TypeAlias = tuple[Axis, ...]
 def grid(sizes: Sequence[int]) -> Axes:
     """The axes of a grid that the ranks fill row-major."""
     return tuple(Axis(prod(sizes[i + 1 :]), size) for i, size in enumerate(sizes))
+
+
+def divisors(number: int) -> list[int]:
+    """The sizes that an axis over so many ranks can have, ascending."""
+    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return max(n for n in divisors(number) if n <= max(most, 1))
 
 
 def ways(axes: Iterable[Axis]) -> int:
@@ -83,13 +94,23 @@ def unordered(axes: Iterable[Axis]) -> Axes:
     return merged(sorted(axes, reverse=True))
 
 
+def edges(axes: Iterable[Axis]) -> set[int]:
+    """The strides at which the axes begin and end."""
+    return {edge for axis in axes for edge in (axis.stride, axis.span)}
+
+
+def digits(edges: Iterable[int]) -> Axes:
+    """The grid whose axes meet at these strides, the most major first."""
+    return tuple(Axis(low, high // low) for high, low in pairwise(sorted(edges, reverse=True)))
+
+
 def refined(axes: Axes, others: Iterable[Axis]) -> Axes:
     """The same coordinate, with its axes split wherever one of `others` begins or ends."""
-    edges = sorted({edge for other in others for edge in (other.stride, other.span)}, reverse=True)
+    seams = sorted(edges(others), reverse=True)
     result = []
     for axis in axes:
         top = axis.span
-        for edge in edges:
+        for edge in seams:
             if axis.stride < edge < top and top % edge == 0 and edge % axis.stride == 0:
                 result.append(Axis(edge, top // edge))
                 top = edge

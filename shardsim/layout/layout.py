@@ -207,12 +207,17 @@ class Layout:
 
     def is_idle(self, rank: int) -> bool:
         """Whether a cut leaves this rank no position at all, halos aside."""
-        plain = (
-            (Cut(cut.axes).bounds(cut.granules(size), ax.index(cut.axes, rank)))
-            for cut, size in zip(self.cuts, self.shape, strict=True)
-            if cut.axes
-        )
-        return any(start == stop for start, stop in plain)
+        for axes, count in self._sparse:
+            start, stop = Cut(axes).bounds(count, ax.index(axes, rank))
+            if start == stop:
+                return True
+        return False
+
+    @cached_property
+    def _sparse(self) -> list[tuple[Axes, int]]:
+        """The cuts that have more shards than granules, with the number of those."""
+        counts = ((cut, cut.granules(n)) for cut, n in zip(self.cuts, self.shape, strict=True))
+        return [(cut.axes, count) for cut, count in counts if cut.axes and count < cut.ways]
 
     def owners(self, rank: int = 0) -> list[int]:
         """One (virtual) rank per distinct shard: `rank`, and those that are no replicas of it."""

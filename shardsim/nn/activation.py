@@ -10,29 +10,9 @@ from shardsim.common.tensor import Tensor
 from shardsim.nn.cell import Cell
 
 __all__ = [
-    "CELU",
-    "ELU",
-    "GELU",
-    "FastGelu",
-    "HShrink",
-    "HSigmoid",
-    "HSwish",
-    "LeakyReLU",
-    "LogSigmoid",
-    "LogSoftmax",
-    "Mish",
-    "PReLU",
-    "ReLU",
-    "ReLU6",
-    "SeLU",
-    "SiLU",
-    "Sigmoid",
-    "SoftShrink",
-    "Softmax",
-    "Softplus",
-    "Softsign",
-    "Tanh",
-    "get_activation",
+    "CELU", "ELU", "GELU", "FastGelu", "HShrink", "HSigmoid", "HSwish", "LeakyReLU", "LogSigmoid",
+    "LogSoftmax", "Mish", "PReLU", "ReLU", "ReLU6", "SeLU", "SiLU", "Sigmoid", "SoftShrink",
+    "Softmax", "Softplus", "Softsign", "Tanh", "get_activation",
 ]  # fmt: skip
 
 

@@ -109,7 +109,7 @@ class EmbeddingLookup(Cell):
                 raise ArgumentError(
                     f"{user_line()}: manual_shapes must add up to vocab_size={self.vocab_size}."
                 )
-        if settings.parallel_mode in ("semi_auto_parallel", "auto_parallel"):
+        if settings.is_planned:
             self.embeddinglookup._strategy = self.gatherv2.shard(strategy)._strategy
         self._mode_strategy = self.gatherv2._strategy
 

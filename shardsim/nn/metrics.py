@@ -74,9 +74,8 @@ class MAE(_Ratio):
     power = 1
 
     def terms(self, predicted: Array, wanted: Array) -> tuple[Any, Any]:
-        return (np.abs(wanted.reshape(predicted.shape) - predicted) ** self.power).sum(), len(
-            wanted
-        )
+        errors = np.abs(wanted.reshape(predicted.shape) - predicted) ** self.power
+        return errors.sum(), len(wanted)
 
 
 class MSE(MAE):

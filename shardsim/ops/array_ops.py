@@ -20,8 +20,7 @@ from shardsim.errors import ShapeError
 from shardsim.graph.source import user_line
 from shardsim.graph.trace import as_value
 from shardsim.layout import layout
-from shardsim.ops.math_ops import primitive
-from shardsim.ops.primitive import Primitive
+from shardsim.ops.primitive import Bare, Primitive, primitive
 from shardsim.primitives import basic, matrix, reshape, slicing
 
 __all__ = [
@@ -30,13 +29,6 @@ __all__ = [
     "Slice", "Split", "Squeeze", "Stack", "StopGradient", "StridedSlice", "Tile", "Transpose",
     "Tril", "Triu", "Unpack", "Unstack", "Zeros", "ZerosLike",
 ]  # fmt: skip
-
-
-class Bare(Primitive):
-    """A primitive that is built without arguments and finds its op when it is called."""
-
-    def __init__(self) -> None:
-        pass
 
 
 Identity = primitive(basic.Identity)

@@ -12,8 +12,8 @@ from shardsim.common.tree import map_tensors, tensors_in
 from shardsim.dtypes import float32, promote
 from shardsim.errors import ArgumentError, ArgumentTypeError
 from shardsim.graph.source import user_line
-from shardsim.ops.array_ops import Bare
 from shardsim.ops.math_ops import AddN
+from shardsim.ops.primitive import Bare
 
 __all__ = [
     "HyperMap", "Map", "MultitypeFuncGraph", "Partial", "clip_by_global_norm", "clip_by_value",

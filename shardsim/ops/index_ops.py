@@ -8,9 +8,7 @@ from shardsim.common.functions.arguments import axis_of, integer, plain, shape_o
 from shardsim.common.tensor import Tensor
 from shardsim.dtypes import is_float
 from shardsim.graph.op import Op
-from shardsim.ops.array_ops import Bare
-from shardsim.ops.math_ops import primitive
-from shardsim.ops.primitive import Primitive
+from shardsim.ops.primitive import Bare, Primitive, primitive
 from shardsim.primitives import indexing, scatter
 
 __all__ = [

@@ -8,7 +8,7 @@ from shardsim.common.functions.arguments import axes_of, axis_of, dtype_of, inte
 from shardsim.common.methods import values_in
 from shardsim.common.tensor import Tensor
 from shardsim.dtypes import int32
-from shardsim.ops.primitive import Primitive
+from shardsim.ops.primitive import Primitive, Simple, primitive
 from shardsim.primitives import (
     arithmetic,
     basic,
@@ -32,20 +32,6 @@ __all__ = [
     "Rint", "Round", "Rsqrt", "Select", "Sigmoid", "Sign", "Sin", "Sinh", "Sort", "Sqrt", "Square",
     "SquaredDifference", "Sub", "Tan", "Tanh", "TensorAdd", "TopK", "Trunc", "Unique",
 ]  # fmt: skip
-
-
-class Simple(Primitive):
-    """A primitive whose op has no attributes."""
-
-    op: ClassVar[Any]
-
-    def __init__(self) -> None:
-        super().__init__(self.op())
-
-
-def primitive(op: Any, base: type[Primitive] = Simple) -> Any:
-    """The primitive of the op's name, which is built and called as `base` says."""
-    return type(op.__name__, (base,), {"op": op, "__module__": "shardsim.ops"})
 
 
 Add = TensorAdd = primitive(arithmetic.Add)

@@ -86,9 +86,8 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     filters, size = weight.shape[0], weight.shape[2:]
-    y = window_ops.Conv2D(filters, size, 1, pad_mode, padding, stride, dilation, groups)(
-        input, weight
-    )
+    convolution = window_ops.Conv2D(filters, size, 1, pad_mode, padding, stride, dilation, groups)
+    y = convolution(input, weight)
     return y if bias is None else bias_add(y, bias)
 
 

@@ -9,9 +9,7 @@ from shardsim.common.settings import number, one_of
 from shardsim.common.tensor import Tensor
 from shardsim.errors import ShapeError
 from shardsim.graph.source import user_line
-from shardsim.ops.array_ops import Bare
-from shardsim.ops.math_ops import Simple, primitive
-from shardsim.ops.primitive import Primitive
+from shardsim.ops.primitive import Bare, Primitive, Simple, primitive
 from shardsim.primitives import activation, attention, loss, normalization, softmax
 from shardsim.primitives.reshape import Reshape
 

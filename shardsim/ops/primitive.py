@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from shardsim.common.tensor import wrap
 from shardsim.errors import ArgumentTypeError
@@ -86,6 +86,27 @@ class Primitive:
 
     def __repr__(self) -> str:
         return f"Prim[{self.name}]"
+
+
+class Bare(Primitive):
+    """A primitive that is built without arguments and finds its op when it is called."""
+
+    def __init__(self) -> None:
+        pass
+
+
+class Simple(Primitive):
+    """A primitive whose op has no attributes."""
+
+    op: ClassVar[Any]
+
+    def __init__(self) -> None:
+        super().__init__(self.op())
+
+
+def primitive(op: Any, base: type[Primitive] = Simple) -> Any:
+    """The primitive of the op's name, which is built and called as `base` says."""
+    return type(op.__name__, (base,), {"op": op, "__module__": "shardsim.ops"})
 
 
 def strategy_of(inputs: Any, outputs: Any = None) -> Strategy | None:

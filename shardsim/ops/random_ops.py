@@ -8,8 +8,7 @@ from shardsim.common.tensor import Tensor
 from shardsim.dtypes import bool_, float32, int32
 from shardsim.errors import ShapeError
 from shardsim.graph.source import user_line
-from shardsim.ops.array_ops import Bare
-from shardsim.ops.primitive import Primitive
+from shardsim.ops.primitive import Bare, Primitive
 from shardsim.primitives import random
 from shardsim.primitives.random import next_key
 

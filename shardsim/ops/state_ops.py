@@ -6,8 +6,7 @@ from shardsim.common.parameter import Parameter
 from shardsim.common.tensor import Tensor
 from shardsim.errors import ArgumentTypeError
 from shardsim.graph.source import user_line
-from shardsim.ops.array_ops import Bare
-from shardsim.ops.math_ops import Simple, primitive
+from shardsim.ops.primitive import Bare, Simple, primitive
 from shardsim.primitives import arithmetic, scatter
 
 __all__ = [

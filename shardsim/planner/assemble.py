@@ -41,11 +41,10 @@ class _Unschedulable(Exception):
 
 
 def assemble(graph: Graph, lowered: Lowered, options: Options) -> Program:
-    own = 1 + max((node.scope.micro_batch or 0 for node in graph.nodes), default=0)
-    if own > 1 and options.micro_batches > 1:
+    if graph.passes > 1 and options.micro_batches > 1:
         raise PlanError("PipelineCell splits the batch already. Leave micro_batch out.")
     try:
-        program = _Assembler(graph, lowered, options, own).program()
+        program = _Assembler(graph, lowered, options, graph.passes).program()
     except _Unschedulable:
         program = _Assembler(graph, lowered, options, 1).program()
     if not isinstance(options.schedule, str):

@@ -4,11 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from shardsim.layout import axes as ax
-from shardsim.program.ir import (
-    Accumulate,
-    Instruction,
-    Transfer,
-)
+from shardsim.program.ir import Accumulate, Instruction, Transfer
 
 
 def hoisted(instructions: list[Instruction]) -> Iterator[tuple[Instruction, bool]]:

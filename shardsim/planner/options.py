@@ -87,5 +87,10 @@ class Options:
         return self.devices // self.stages
 
     @property
+    def replicas(self) -> int:
+        """How many ranks of a stage may hold copies of a weight's shard."""
+        return self.mesh.dp * self.mesh.cp if self.mesh else self.stage_devices
+
+    @property
     def chunks(self) -> int:
         return self.stages * self.interleaving

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from shardsim.cost.simulate import Estimate, simulate
+from shardsim.cost.simulate import Estimate
 from shardsim.graph.ir import Graph, Node
 from shardsim.planner.assemble import assemble
 from shardsim.planner.assign import Assignment, assign, given_cuts
@@ -48,7 +48,7 @@ class Planned:
 
     @cached_property
     def estimate(self) -> Estimate:
-        return simulate(self.program, self.options.costs, self.options.tp_overlap)
+        return Estimate(self.program, self.options.costs, self.options.tp_overlap)
 
 
 def make_plan(graph: Graph, options: Options) -> Planned:

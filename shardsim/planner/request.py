@@ -8,6 +8,7 @@ from typing import Any
 from shardsim.cost.model import Costs
 from shardsim.errors import ArgumentError, LimitError, PlanError
 from shardsim.files.documents import suggest
+from shardsim.layout.axes import largest_divisor
 from shardsim.planner.options import Admits, Mesh, Mode, Options, Order
 from shardsim.planner.schedules import SCHEDULES
 
@@ -49,6 +50,10 @@ class Parallel:
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value is not None}
 
+    @property
+    def chunks_per_stage(self) -> int:
+        return self.interleaving or (2 if self.schedule == "interleaved-1f1b" else 1)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -84,7 +89,6 @@ def options_for(request: Request, parallel: Parallel, batch: int | None) -> Opti
     if request.mode == "data_parallel":
         _check_data_parallel(parallel, devices)
     mesh = _mesh(parallel, devices) if request.mode != "data_parallel" else None
-    interleaving = parallel.interleaving or (2 if parallel.schedule == "interleaved-1f1b" else 1)
     micro_batches = request.micro_batches or 1
     if parallel.micro_batch and batch:
         replicas = mesh.dp if mesh else 1 if request.mode == "data_parallel" else devices // stages
@@ -101,7 +105,7 @@ def options_for(request: Request, parallel: Parallel, batch: int | None) -> Opti
         sequence_parallel=bool(parallel.sequence_parallel),
         tp_overlap=bool(parallel.tp_overlap),
         stages=stages,
-        interleaving=interleaving if stages > 1 else 1,
+        interleaving=parallel.chunks_per_stage if stages > 1 else 1,
         boundaries=layers,
         schedule=parallel.schedule or "1f1b",
         micro_batches=min(micro_batches, batch or 1),
@@ -149,7 +153,7 @@ def _mesh(parallel: Parallel, devices: int) -> Mesh | None:
     )
     replicas = mesh.dp if mesh else devices // product
     if parallel.ep and replicas % parallel.ep:
-        fitting = max(n for n in range(1, parallel.ep) if replicas % n == 0)
+        fitting = largest_divisor(replicas, parallel.ep)
         raise PlanError(
             f"parallel: experts are spread over data-parallel replicas, so ep={parallel.ep} must "
             f"divide dp={replicas}. ep={fitting} would work."
@@ -162,7 +166,7 @@ def _repaired(degrees: dict[str, int], devices: int) -> str:
     fitted, left = {}, devices
     for key, wish in degrees.items():
         if key != "dp":
-            fitted[key] = max(n for n in range(1, min(wish, left) + 1) if left % n == 0)
+            fitted[key] = largest_divisor(left, wish)
             left //= fitted[key]
     return ", ".join(f"{key}={value}" for key, value in {"dp": left, **fitted}.items())
 

@@ -7,11 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from shardsim.planner.options import Options
 from shardsim.planner.schedules import schedule_of
 from shardsim.planner.split import Splitter
-from shardsim.program.ir import (
-    Instruction,
-    Section,
-    Task,
-)
+from shardsim.program.ir import Instruction, Section, Task
 
 
 class Place(NamedTuple):

@@ -26,6 +26,11 @@ class Sharding(NamedTuple):
     def all_axes(self) -> Axes:
         return tuple(axis for axes in self.axes for axis in axes)
 
+    @property
+    def in_space(self) -> "Sharding":
+        """As a strategy would say it: without micro-batches and granules."""
+        return Sharding(tuple(map(ax.in_space, self.axes)), self.devices)
+
     def units_of(self, factor: int) -> int:
         return self.units[factor] if self.units else 0
 

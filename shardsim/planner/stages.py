@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 from shardsim.errors import PlanError
 from shardsim.graph.ir import Graph, Node, Repeat, Value
+from shardsim.layout.axes import largest_divisor
 from shardsim.planner.assign import is_forward
 from shardsim.planner.lower import Lowered
 from shardsim.planner.options import Options
@@ -113,9 +114,10 @@ def _layers_per_chunk(
 ) -> Sequence[int]:
     layers, chunks, wish = len(starts), options.chunks, options.boundaries
     if layers < chunks:
+        fewer = largest_divisor(options.devices, layers)
         raise PlanError(
             f"pp x interleaving asks for {chunks} stages, but the model has only {layers} "
-            f"layer(s). pp={_fewer_stages(options.devices, layers)} and interleaving=1 would work."
+            f"layer(s). pp={fewer} and interleaving=1 would work."
         )
     if isinstance(wish, tuple):
         if len(wish) != chunks or sum(wish) != layers or min(wish) < 1:
@@ -147,10 +149,6 @@ def _greedy(costs: Sequence[float], parts: int) -> list[int]:
         end = bisect_right(totals, totals[-1] * part / parts * (1 - 1e-9)) + 1
         ends.append(min(max(end, ends[-1] + 1), len(costs) - parts + part))
     return [b - a for a, b in pairwise([*ends, len(costs)])]
-
-
-def _fewer_stages(devices: int, layers: int) -> int:
-    return max(count for count in range(1, max(layers, 1) + 1) if devices % count == 0)
 
 
 def balanced(costs: Sequence[float], parts: int) -> list[int]:

@@ -16,7 +16,6 @@ from shardsim.errors import ArgumentTypeError, ShapeError
 from shardsim.graph.factors import Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op
-from shardsim.layout.layout import Shape
 from shardsim.primitives.basic import StopGradient
 from shardsim.primitives.comparison import Equal, Select
 from shardsim.primitives.maths import Exp, Log, Rsqrt
@@ -61,9 +60,10 @@ def along(axes: Iterable[int], *inputs: Spec) -> Rule:
     return Rule(([dims[len(dims) - x.ndim :] for x in inputs], [dims]), whole=axes)
 
 
-def with_ones(shape: Shape, axes: Iterable[int]) -> Shape:
-    ones = set(axes)
-    return tuple(1 if d in ones else size for d, size in enumerate(shape))
+def sum_of(*terms: Value | None) -> Value | None:
+    """Of a gradient's terms, some of which may be absent."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
 
 
 def total(x: Any, axes: tuple[int, ...]) -> Any:

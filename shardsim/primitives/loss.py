@@ -21,6 +21,7 @@ from shardsim.primitives.fused import (
     exp,
     log,
     peak,
+    sum_of,
     total,
     where,
     wide,
@@ -64,13 +65,12 @@ class SoftmaxCrossEntropyWithLogits(Fused):
         surprise = where(equal(labels, 0), 0, labels * (log(norm) - shifted))
         return surprise.sum(last), weights / norm - labels
 
-    def vjp(self, grad: Any, out: Any, logits: Value, labels: Value) -> Value:
+    def vjp(self, grad: Any, out: Any, logits: Value, labels: Value) -> Value | None:
         (dloss, ddifference), difference = grad, out[1]
-        terms = [dloss and _column(dloss) * difference]
-        if ddifference:
-            terms.append(SoftmaxGrad((logits.ndim - 1,))(ddifference, difference + labels))
-        first, *rest = filter(None, terms)
-        return sum(rest, first)
+        return sum_of(
+            dloss and _column(dloss) * difference,
+            ddifference and SoftmaxGrad((logits.ndim - 1,))(ddifference, difference + labels),
+        )
 
 
 class OnLabels(Op, abstract=True):
@@ -151,17 +151,13 @@ class CrossEntropy(OnLabels):
     def expand(self, logits: Value, labels: Value) -> tuple[Value, Value]:
         return self._losses(widen(logits), labels, TargetScore(self.smoothing, self.ignore_index))
 
-    def vjp(self, grad: Any, out: Any, logits: Value, labels: Value) -> Value:
+    def vjp(self, grad: Any, out: Any, logits: Value, labels: Value) -> Value | None:
         (dloss, dnorm), norm = grad, out[1]
         through_loss = CrossEntropyGrad(self.smoothing, self.ignore_index)
-        first, *rest = filter(
-            None,
-            [
-                dloss and through_loss(logits, labels, norm, dloss),
-                dnorm and _column(dnorm) * exp(logits - _column(norm)),
-            ],
+        return sum_of(
+            dloss and through_loss(logits, labels, norm, dloss),
+            dnorm and _column(dnorm) * exp(logits - _column(norm)),
         )
-        return sum(rest, first)
 
     def _losses(self, logits: Any, labels: Any, score: Any) -> tuple[Any, Any]:
         last = (logits.ndim - 1,)
@@ -190,7 +186,7 @@ class SparseSoftmaxCrossEntropyWithLogits(CrossEntropy):
         losses, norm = super().expand(logits, labels)
         return ReduceMean(tuple(range(losses.ndim)))(losses), norm
 
-    def vjp(self, grad: Any, out: Any, logits: Value, labels: Value) -> Value:
+    def vjp(self, grad: Any, out: Any, logits: Value, labels: Value) -> Value | None:
         per_row = grad[0] and BroadcastTo(labels.shape)(grad[0] / labels.size)
         return super().vjp((per_row, grad[1]), out, logits, labels)
 

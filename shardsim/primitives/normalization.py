@@ -17,12 +17,13 @@ from shardsim.primitives.fused import (
     check_float,
     mean,
     rsqrt,
+    sum_of,
     total,
     where,
     wide,
     widen,
-    with_ones,
 )
+from shardsim.primitives.reduction import with_ones
 from shardsim.primitives.reshape import BroadcastTo
 from shardsim.primitives.softmax import OverAxes
 
@@ -85,7 +86,7 @@ class RmsNorm(Fused):
 
     def vjp(self, grad: Any, out: Any, x: Value, gamma: Value) -> tuple[Value | None, ...]:
         (dy, dscale), scale, axes = grad, out[1], self._axes(x, gamma)
-        dx = _sum_of(
+        dx = sum_of(
             dy and NormGrad(axes)(dy, x, gamma, scale),
             dscale and x * (dscale * scale**3 / -gamma.size),
         )
@@ -135,7 +136,7 @@ class BatchNorm(ChannelNorm):
 
     def vjp(self, grad: Any, out: Any, x: Value, gamma: Value, *_: Value) -> list[Value | None]:
         terms = zip(grad[1:3], grad[3:], self._shares(x.shape), strict=True)
-        of_batch = [_sum_of(own, moved and moved * share) for own, moved, share in terms]
+        of_batch = [sum_of(own, moved and moved * share) for own, moved, share in terms]
         cotangents = (grad[0], *self.aligned(x, *of_batch))
         gamma, centre, variance = self.aligned(x, gamma, *out[1:3])
         axes = self.axes(x)
@@ -266,14 +267,9 @@ def _standardised_vjp(
     dy, dcentre, dvariance = cotangents
     count = prod(x.shape[d] for d in axes)
     scale = rsqrt(variance + epsilon)
-    dx = _sum_of(
+    dx = sum_of(
         dy and NormGrad(axes)(dy, x, gamma, scale, centre),
         dcentre and BroadcastTo(x.shape)(dcentre / count),
         dvariance and (x - centre) * (dvariance * (2 / count)),
     )
     return [dx, dy and NormGammaGrad(summed)(dy, x, scale, centre), dy and dy.sum(summed)]
-
-
-def _sum_of(*terms: Value | None) -> Value | None:
-    present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None

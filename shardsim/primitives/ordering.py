@@ -198,9 +198,8 @@ class Unique(Op):
 
     def kernel(self, x: Array) -> tuple[Array, Array]:
         _, firsts, places = np.unique(x, return_index=True, return_inverse=True)
-        return x[np.pad(np.sort(firsts), (0, x.size - firsts.size))], firsts.argsort().argsort()[
-            places
-        ]
+        padded = np.pad(np.sort(firsts), (0, x.size - firsts.size))
+        return x[padded], firsts.argsort().argsort()[places]
 
 
 def _order(x: Array, axis: int, descending: bool) -> Array:

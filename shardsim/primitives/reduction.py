@@ -1,6 +1,6 @@
 """Reductions over axes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from math import prod
 from typing import Any, ClassVar
 
@@ -23,7 +23,7 @@ class Reduce(Op, abstract=True):
         if not set(self.axes) <= set(range(x.ndim)) or len(set(self.axes)) < len(self.axes):
             raise ShapeError(f"the axes {self.axes} must be distinct and below {x.ndim}.")
         kept = tuple(size for d, size in enumerate(x.shape) if d not in self.axes)
-        return Spec(self.with_ones(x.shape) if self.keep_dims else kept, x.dtype)
+        return Spec(with_ones(x.shape, self.axes) if self.keep_dims else kept, x.dtype)
 
     def factors(self, x: Spec) -> Rule:
         dims = [None if d in self.axes else d for d in range(x.ndim)]
@@ -32,10 +32,11 @@ class Reduce(Op, abstract=True):
 
     def aligned(self, result: Value, x: Value) -> Value:
         """A result or its gradient, shaped to broadcast against the operand."""
-        return result.reshape(self.with_ones(x.shape))
+        return result.reshape(with_ones(x.shape, self.axes))
 
-    def with_ones(self, shape: Shape) -> Shape:
-        return tuple(1 if d in self.axes else size for d, size in enumerate(shape))
+
+def with_ones(shape: Shape, axes: Container[int]) -> Shape:
+    return tuple(1 if d in axes else size for d, size in enumerate(shape))
 
 
 class ReduceSum(Reduce):
@@ -59,10 +60,8 @@ class ReduceMean(Reduce):
 
     def vjp(self, grad: Value, out: Value, x: Value) -> Value:
         # Divided in float32, since the count may exceed a narrow float's range.
-        share = (grad.astype(promote(grad.dtype, float32)) / self._count(x.shape)).astype(
-            grad.dtype
-        )
-        return BroadcastTo(x.shape)(self.aligned(share, x))
+        share = grad.astype(promote(grad.dtype, float32)) / self._count(x.shape)
+        return BroadcastTo(x.shape)(self.aligned(share.astype(grad.dtype), x))
 
     def infer(self, x: Spec) -> Spec:
         return Spec(super().infer(x).shape, x.dtype if is_float(x.dtype) else float32)

@@ -21,31 +21,20 @@ class Collective(NamedTuple):
 
 def collectives(program: Program) -> list[Collective]:
     found = []
-    for section, name, instruction in program.walk():
-        if isinstance(instruction, Transfer) and instruction.move.elements:
-            move = instruction.move
-            kind, size, elements, reason = (
-                move.kind,
-                move.group_size,
-                move.elements,
-                instruction.reason,
-            )
+    for section, name, one in program.walk():
+        kind: str
+        if isinstance(one, Transfer) and one.move.elements:
+            move, reason = one.move, one.reason
+            kind, size, elements = move.kind, move.group_size, move.elements
             counted = max(move.source.micro_batches, move.target.micro_batches)
-            entry = (str(kind), size, elements, reason, counted)
-        elif isinstance(instruction, Send):
-            layout = instruction.inputs[0].layout
-            which = {1: "the next", -1: "the previous"}.get(
-                instruction.to - section.stage, "another"
-            )
-            reason = f"{which} stage needs it"
-            entry = ("Send", 2, total_size(layout), reason, layout.micro_batches)
+        elif isinstance(one, Send):
+            layout = one.inputs[0].layout
+            which = {1: "the next", -1: "the previous"}.get(one.to - section.stage, "another")
+            kind, size, elements = "Send", 2, total_size(layout)
+            counted, reason = layout.micro_batches, f"{which} stage needs it"
         else:
             continue
-        what, size, elements, reason, counted = entry
-        runs = program.runs[section]
-        nbytes = elements * runs // counted * instruction.inputs[0].dtype.itemsize
-        phase = instruction.label.phase
-        found.append(
-            Collective(what, name, phase, size, nbytes, reason, runs, section.stage, instruction)
-        )
+        runs, phase = program.runs[section], one.label.phase
+        nbytes = elements * runs // counted * one.inputs[0].dtype.itemsize
+        found.append(Collective(kind, name, phase, size, nbytes, reason, runs, section.stage, one))
     return sorted(found, key=lambda entry: get_args(Phase).index(entry.phase))

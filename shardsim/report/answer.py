@@ -21,7 +21,7 @@ def bottleneck(ledger: Ledger) -> Bottleneck:
     planned = ledger.planned
     estimate, program = planned.estimate, planned.program
     if not planned.fits:
-        peak = estimate.stage_peak(estimate.stage_peak_bytes.index(estimate.peak_bytes))
+        peak = estimate.peak
         kind, held = max(peak.by_kind.items(), key=lambda item: item[1])
         where = f" on stage {peak.stage}" * (program.stages > 1)
         return Bottleneck("Memory", f"The largest share{where} is {kind}, with {size(held)}.")

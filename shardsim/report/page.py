@@ -6,8 +6,8 @@ from typing import Any
 from shardsim.api.forecast import forecast
 from shardsim.api.plan import Plan
 from shardsim.api.verify.run import static_findings
-from shardsim.files.text import write_text
 from shardsim.files.units import duration, size
+from shardsim.files.writing import write_text
 from shardsim.layout.drawing import COLOURS
 from shardsim.report import answer, charts
 from shardsim.report.entries import entries

@@ -26,7 +26,6 @@ Content: TypeAlias = Array | Initial
 Pieces: TypeAlias = list[tuple[Region, Array]]
 # Called after each instruction with every slot that is alive, by its number.
 Observer: TypeAlias = Callable[[Step, dict[int, Shards]], None]
-# Called after each instruction with every slot that is alive, by its number.
 
 _DELAYED = -1  # the position before the first instruction
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from shardsim.dtypes import Array
 from shardsim.graph.ir import Spec
-from shardsim.layout.axes import Axis, independent
+from shardsim.layout.axes import Axis, divisors, independent
 from shardsim.program.ir import Program, Transfer
 from shardsim.program.traffic import collectives
 
@@ -45,7 +45,7 @@ def quietest_packing(program: Program, workers: int) -> Packing:
         across = Axis(each // rounds, workers)
         return sum(cost for group, cost in moves if not independent(across, group))
 
-    rounds = min((n for n in range(1, each + 1) if each % n == 0), key=crossing)
+    rounds = min(divisors(each), key=crossing)
     return Packing(program.devices, workers, rounds)
 
 

@@ -9,6 +9,7 @@ from math import prod
 from typing import Protocol, TypeAlias
 
 from shardsim.layout.layout import Shape
+from shardsim.primitives.slicing import replaced
 from shardsim.testing.choices import Choices
 
 
@@ -25,10 +26,6 @@ Call: TypeAlias = Callable[[Choices, Tensors, str, Shape], tuple[str, str]]
 
 def _axis(pick: Choices, shape: Shape) -> int:
     return pick.below(max(len(shape), 1))
-
-
-def _with(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def unary(pick: Choices, _: Tensors, x: str, shape: Shape) -> tuple[str, str]:
@@ -100,7 +97,7 @@ def joining(pick: Choices, new: Tensors, x: str, shape: Shape) -> tuple[str, str
     name, axis = pick.of("Concat", "Concat", "Stack", "Split"), _axis(pick, shape)
     if name == "Split":
         return f"Split({axis}, {pick.of(2, 3)})", x
-    other = shape if name == "Stack" else pick.of(shape, _with(shape, axis, pick.between(1, 5)))
+    other = shape if name == "Stack" else pick.of(shape, replaced(shape, axis, pick.between(1, 5)))
     return f"{name}({axis})", f"[{x}, {new.floats(other)}]"
 
 
@@ -111,7 +108,7 @@ def indexing(pick: Choices, new: Tensors, x: str, shape: Shape) -> tuple[str, st
         rows = new.indices(pick.shape(pick.of(1, 2), 5), shape[axis])
         return "Gather()", f"{x}, {rows}, {axis}"
     if name == "GatherD":
-        return "GatherD()", f"{x}, {axis}, {new.indices(_with(shape, axis, count), shape[axis])}"
+        return "GatherD()", f"{x}, {axis}, {new.indices(replaced(shape, axis, count), shape[axis])}"
     if name == "UnsortedSegmentSum":
         return f"{name}()", f"{x}, {new.indices(shape[:1], count)}, {count}"
     rows, updates = new.indices((count, 1), shape[0]), new.floats((count, *shape[1:]))

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from shardsim.graph.factors import Dims
 from shardsim.graph.ir import Node
+from shardsim.layout.axes import divisors
 from shardsim.layout.grid import Grid, Placement
 from shardsim.layout.layout import Shape
 
@@ -41,7 +42,7 @@ class Choices:
         """`count` numbers whose product is `total`."""
         found = []
         for _ in range(count - 1):
-            found.append(self.of(*(n for n in range(1, total + 1) if total % n == 0)))
+            found.append(self.of(*divisors(total)))
             total //= found[-1]
         return tuple(self.shuffled([total, *found])) if count else ()
 

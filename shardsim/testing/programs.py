@@ -69,13 +69,18 @@ class Program:
     form: str
     keywords: Mapping[str, Any]  # of `ms.verify`
 
-    def check(self) -> None:
-        """Raises AssertionError if it differs from one device. Micro-batches may be refused."""
+    def check(self) -> bool:
+        """Raises AssertionError if it differs from one device.
+
+        False if it was not compared, as its ops cannot be split into its micro-batches.
+        """
         try:
             exec(compile(str(self), "<program>", "exec"), {})
         except PlanError as error:
             if "needs rows from every micro-batch" not in str(error):
                 raise
+            return False
+        return True
 
     def __str__(self) -> str:
         used = set(re.findall(r"\w+", " ".join(one.arguments for one in self.statements)))

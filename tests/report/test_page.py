@@ -148,14 +148,12 @@ def test_thinning_keeps_the_peaks():
 
 
 def test_a_failed_write_leaves_the_old_page(tmp_path, monkeypatch):
-    def half_written(path, content):
-        with path.open("wb") as file:
-            file.write(content[:100])
+    def disk_full(descriptor):
         raise OSError("No space left on device")
 
     path = tmp_path / "plan.html"
     path.write_text("old")
-    monkeypatch.setattr(type(path), "write_bytes", half_written)
+    monkeypatch.setattr("os.fsync", disk_full)
     with pytest.raises(ms.ShardsimError, match=r"plan\.html: No space left"):
         write_report(job_plan("lenet"), path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

@@ -18,14 +18,18 @@ def program(seed):
     return random_program(Choices(random.Random(seed).randrange))
 
 
-def failure(one):
-    """What the program raises and where, or None."""
+def outcome(one):
+    """Whether the program was compared, or else what it raises and where."""
     try:
-        one.check()
+        return one.check()
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return type(error), place.filename, place.lineno, str(error)
-    return None
+
+
+def failure(one):
+    found = outcome(one)
+    return None if isinstance(found, bool) else found
 
 
 def report(seed):
@@ -37,7 +41,10 @@ def report(seed):
 
 
 def run_shard(seeds):
-    return len(seeds), list(filter(None, map(report, seeds)))
+    """How many were run and how many of them refused, and a report for each that failed."""
+    outcomes = {seed: outcome(program(seed)) for seed in seeds}
+    failed = [seed for seed, found in outcomes.items() if not isinstance(found, bool)]
+    return len(seeds), list(outcomes.values()).count(False), list(map(report, failed))
 
 
 def main():
@@ -47,13 +54,13 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     given = parser.parse_args()
     seeds = range(given.first, given.first + given.count)
-    start, done, failed = time.monotonic(), 0, 0
+    start, done, refused, failed = time.monotonic(), 0, 0, 0
     with ProcessPoolExecutor(given.jobs) as pool:
         shards = (seeds[i : i + SHARD] for i in range(0, len(seeds), SHARD))
-        for count, reports in pool.map(run_shard, shards):
-            done, failed = done + count, failed + len(reports)
-            progress = f"{done:,} programs, {failed} failed, {time.monotonic() - start:.0f} s"
-            print(*reports, progress, sep="\n", flush=True)
+        for count, refusals, reports in pool.map(run_shard, shards):
+            done, refused, failed = done + count, refused + refusals, failed + len(reports)
+            counts = f"{done:,} programs, {refused:,} refused, {failed} failed"
+            print(*reports, f"{counts}, {time.monotonic() - start:.0f} s", sep="\n", flush=True)
     sys.exit(bool(failed))
 
 

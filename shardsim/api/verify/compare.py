@@ -58,8 +58,7 @@ class _Judge:
         self.values: dict[Key, Array] = {}
         self.masses: dict[Key, Array] = {}
         graph, options = planned.graph, planned.options
-        own_loop = max((node.scope.micro_batch or 0 for node in graph.nodes), default=0)
-        self.summands = options.micro_batches + own_loop + options.stage_devices.bit_length()
+        self.summands = options.micro_batches * graph.passes + options.stage_devices.bit_length()
         for y, array in zip(graph.results, recording.results, strict=False):
             returned = Version(
                 Layout.whole(y.shape, 1), "as returned", options.reporter, {0: array}

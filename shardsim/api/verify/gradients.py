@@ -12,10 +12,8 @@ from shardsim.common.tree import tensors_in
 from shardsim.dtypes import is_float
 from shardsim.graph import trace
 from shardsim.graph.autodiff import gradients
-from shardsim.layout import axes as ax
 from shardsim.planner.assign import given_cuts
 from shardsim.planner.plan import Planned, realise
-from shardsim.planner.sharding import Sharding
 
 
 def with_gradients(net: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,15 +46,10 @@ def backward_plan(setup: Setup, planned: Planned) -> Planned | None:
         return None
     assignment = planned.assignment
     chosen = {
-        name: _in_space(assignment.shardings[node])
+        name: assignment.shardings[node].in_space
         for name, node in planned.graph.named_nodes()
         if assignment.origins.get(node) == "search"
     }
     written = ((name, node) for name, node in graph.named_nodes() if not node.parent)
     searched = {node: chosen[name] for name, node in written if name in chosen}
     return realise(graph, planned.options, given_cuts(graph, planned.options), searched)
-
-
-def _in_space(sharding: Sharding) -> Sharding:
-    """As the search chose it, before it was cut into micro-batches."""
-    return Sharding(tuple(map(ax.in_space, sharding.axes)), sharding.devices)

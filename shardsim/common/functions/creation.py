@@ -65,6 +65,5 @@ def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None) -> Value:
 
 def eye(n: int, m: int | None = None, dtype: Any = None) -> Value:
     shape = shape_of(n, n if m is None else m)
-    return Equal()(Iota(shape, int64, 0)(), Iota(shape, int64, 1)()).astype(
-        dtype_of(dtype, float32)
-    )
+    rows, columns = (Iota(shape, int64, axis)() for axis in (0, 1))
+    return Equal()(rows, columns).astype(dtype_of(dtype, float32))

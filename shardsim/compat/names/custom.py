@@ -20,7 +20,7 @@ from shardsim.graph.factors import Rule
 from shardsim.graph.ir import Spec, Value
 from shardsim.graph.op import Op, Shard
 from shardsim.graph.source import user_line
-from shardsim.ops.array_ops import Bare
+from shardsim.ops.primitive import Bare
 
 __all__ = [
     "PrimitiveWithCheck", "PrimitiveWithInfer", "bprop_getters", "prim_attr_register",

@@ -10,9 +10,8 @@ from shardsim.common.tensor import Tensor
 from shardsim.compat.virtual import _VirtualDataset, _VirtualOutput
 from shardsim.errors import ArgumentError, TraceError
 from shardsim.graph.source import user_line
-from shardsim.ops.array_ops import Bare
 from shardsim.ops.pinning import pinned
-from shardsim.ops.primitive import strategy_of
+from shardsim.ops.primitive import Bare, strategy_of
 
 # Programs register kernels for these by name. Building one is an error.
 UNIMPLEMENTED = [

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import pairwise
 
 from shardsim.graph.ir import Node
 from shardsim.interop.targets.target import Remark, Target, uses
@@ -35,7 +34,7 @@ class MeshTarget(Target):
         rest = self.devices // (self.keys.get("dp") or 1)
         for stop in tp, tp * (self.keys.get("cp") or 1), rest, self.devices:
             while (left := stop // edges[-1]) > 1:
-                edges.append(edges[-1] * next(n for n in range(2, left + 1) if left % n == 0))
+                edges.append(edges[-1] * ax.divisors(left)[1])
         return set(edges)
 
     def objections(self, planned: Planned) -> Iterator[Remark]:
@@ -63,12 +62,10 @@ class Mesh:
     def __init__(self, planned: Planned) -> None:
         options = planned.options
         edges = {1, options.devices}.union(*(_edges(axes) for _, axes in _axes_in(planned)))
-        axes = [Axis(low, high // low) for low, high in pairwise(sorted(edges))][::-1]
+        axes = ax.digits(edges) or [Axis(1, 1)]
         own = zip(options.mesh.axes, ("dp", "cp", "tp"), strict=False) if options.mesh else ()
         known = {of_job[0]: name for of_job, name in own if of_job}
-        self.names = {
-            axis: known.get(axis, f"axis{i}") for i, axis in enumerate(axes or [Axis(1, 1)])
-        }
+        self.names = {axis: known.get(axis, f"axis{i}") for i, axis in enumerate(axes)}
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -113,7 +110,7 @@ def _axes_in(planned: Planned) -> Iterator[tuple[str, Iterable[Axis]]]:
 
 
 def _edges(axes: Iterable[Axis]) -> set[int]:
-    return {edge for axis in ax.in_space(tuple(axes)) for edge in (axis.stride, axis.span)}
+    return ax.edges(ax.in_space(tuple(axes)))
 
 
 def _uneven(layout: Layout) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from shardsim.api.request import Setup
 from shardsim.errors import PlanError
+from shardsim.files.strategies import any_number
 from shardsim.graph.ir import Node, Repeat, join
 from shardsim.nn.cell import Cell
 from shardsim.planner.assign import is_forward
@@ -113,8 +114,7 @@ def grouped(remarks: Iterable[Remark]) -> list[str]:
     """A line per cause. The iterations of a block count as one place, as in `layers.*.fc`."""
     places: dict[str, dict[str, list[str]]] = {}
     for place, text in remarks:
-        pattern = ".".join("*" if part.isdigit() else part for part in place.split("."))
-        places.setdefault(text, {}).setdefault(pattern, []).append(place)
+        places.setdefault(text, {}).setdefault(any_number(place), []).append(place)
     return [
         ", ".join(pattern if len(own) > 1 else own[0] for pattern, own in found.items())
         + f": {text}."

@@ -7,8 +7,10 @@ from shardsim.jobs.data import Input, data_files
 from shardsim.jobs.job import Job
 from shardsim.jobs.schema import MODEL_KEYS
 from shardsim.jobs.workload import Workload
+from shardsim.layout.axes import largest_divisor
 from shardsim.models.supervised import CrossEntropy
 from shardsim.models.transformer import Transformer
+from shardsim.planner.request import Parallel
 
 
 def workload(job: Job) -> Workload:
@@ -27,9 +29,9 @@ def _check_stages(job: Job, layers: int) -> None:
     """The planner could also cut before the output layer, which nobody means by a stage."""
     keys = job.parallel
     stages = keys.pp or 1
-    chunks = keys.interleaving or (2 if keys.schedule == "interleaved-1f1b" else 1)
+    chunks = Parallel(schedule=keys.schedule, interleaving=keys.interleaving).chunks_per_stage
     if min(keys.devices, stages) > 1 and stages * chunks > layers:
-        fewer = max(n for n in range(1, min(stages, layers) + 1) if stages % n == 0)
+        fewer = largest_divisor(stages, layers)
         raise PlanError(
             f"parallel: pp={stages} x interleaving={chunks} makes {stages * chunks} stages, but "
             f"model.layers is {layers}. pp={fewer}, dp={(keys.dp or 1) * stages // fewer}, "

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsim.graph.ir import Node
-from shardsim.layout import axes as ax
 from shardsim.planner.plan import Planned
 from shardsim.planner.search.candidates import Candidates
 from shardsim.planner.search.pipeline import Layers
@@ -31,8 +30,7 @@ def alternatives(planned: Planned) -> dict[Node, list[Alternative]]:
         return {}
     candidates = []
     for node, others in zip(terms.ops, Candidates(terms).of(options, {}), strict=True):
-        own = planned.assignment.shardings[node]
-        own = Sharding(tuple(map(ax.in_space, own.axes)), own.devices)
+        own = planned.assignment.shardings[node].in_space
         candidates.append(list(dict.fromkeys([own, *(others if options.is_planned else ())])))
     problem = Problem(terms, options, candidates)
     network, pipeline = problem.network, Layers(terms, options.costs).pipeline(options)

@@ -112,11 +112,8 @@ class _Contest:
         """The objective past which a plan is unlikely to win, to judge by those so far."""
         pairs = [(one.planned.estimate.step_seconds, one.objective or 0) for one in self.fitting]
         fastest = min((seconds for seconds, _ in pairs), default=inf)
-        return (
-            fastest
-            * max((own / (seconds or 1) for seconds, own in pairs), default=1)
-            * (1 + _MARGIN)
-        )
+        bias = max((own / (seconds or 1) for seconds, own in pairs), default=1)
+        return fastest * bias * (1 + _MARGIN)
 
     def _score(self, leaf: Leaf) -> bool:
         """Whether it fits. If not, the search learns how far the additive memory falls short."""

@@ -206,14 +206,9 @@ def _can_be_written(node: Node, sharding: Sharding) -> bool:
     )
 
 
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
-
-
 def _grains(devices: int, node: int) -> list[Grain]:
     """From finest to coarsest. A lone seam lies at the node's edge, or else near the middle."""
-    seams = tuple(divisors(devices)[1:-1])
+    seams = tuple(ax.divisors(devices)[1:-1])
     wish = node if devices > node else isqrt(devices)
     one = tuple(seam for seam in seams if seam <= wish)[-1:] or seams[:1]
     grains = Grain(len(seams) + 1, seams), Grain(2, seams), Grain(2, one), Grain(1, ())

@@ -95,7 +95,7 @@ def holding(weight: Weight, whole: Amount, part: Amount, options: Options) -> tu
             in_passes = state + copies + np.maximum(whole * wide, part * weight.itemsize)
         in_update = in_passes if software.persistent_buffers else state + part * weight.itemsize
         in_update = in_update + state * (not software.in_place)
-        if (options.mesh.dp * options.mesh.cp if options.mesh else options.stage_devices) > 1:
+        if options.replicas > 1:
             in_update = in_update + whole * (wide * software.staging)
     gathered = whole * is_scattered * (narrow * (1 + is_trained) * (zero_stage == 3))
     return traffic / rate, in_passes, in_update, gathered

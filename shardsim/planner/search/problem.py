@@ -86,9 +86,8 @@ class Problem:
                     _kernel_seconds(node.op, node.factors, workable(node, one), types, costs)
                     for one in self._shardings[node]
                 ]
-                self.network.table(total, self.terms.variables[node])[:] += np.multiply(
-                    seconds, count
-                )
+                table = self.network.table(total, self.terms.variables[node])
+                table += np.multiply(seconds, count)
         return total * slowdown(self.options)
 
     @cached_property
@@ -155,9 +154,8 @@ class Problem:
         for total, held in zip(totals, self.terms.held(self._regathers), strict=True):
             for port, count, is_in_block in held:
                 nbytes = _sizes(self._layouts(port)) * (port.value.dtype.itemsize * count)
-                self.network.table(total[int(not is_in_block)], self.terms.variable(port))[:] += (
-                    nbytes
-                )
+                table = self.network.table(total[int(not is_in_block)], self.terms.variable(port))
+                table += nbytes
         return Activations(*totals)
 
     def _layouts(self, port: Port) -> Layouts:

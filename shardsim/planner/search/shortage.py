@@ -12,8 +12,7 @@ from shardsim.planner.request import MAX_DEVICES, Request
 def shortage(leanest: Planned, request: Request, least_peak: Callable[[int], float]) -> PlanError:
     """`least_peak` gives the bytes of the leanest plan on a number of devices."""
     estimate, limit, devices = leanest.estimate, request.memory_limit, request.devices
-    fullest = estimate.stage_peak(estimate.stage_peak_bytes.index(estimate.peak_bytes))
-    kinds = sorted(fullest.by_kind.items(), key=lambda kind: -kind[1])
+    kinds = sorted(estimate.peak.by_kind.items(), key=lambda kind: -kind[1])
     keys = "".join(f", {key} {value}" for key, value in leanest.parallel.items())
     enough = _enough_devices(request, estimate.peak_bytes, least_peak)
     way_out = (

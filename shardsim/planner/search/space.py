@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 from shardsim.errors import PlanError
 from shardsim.graph.ir import Graph, Node
+from shardsim.layout.axes import divisors
 from shardsim.planner.assign import given_cuts
 from shardsim.planner.dimensions import batch_size
 from shardsim.planner.options import Options
 from shardsim.planner.request import Parallel, Request, options_for
-from shardsim.planner.search.candidates import Candidates, divisors
+from shardsim.planner.search.candidates import Candidates
 from shardsim.planner.search.floors import Floors
 from shardsim.planner.search.pipeline import Layers
 from shardsim.planner.search.problem import Problem
@@ -119,8 +120,7 @@ class Space:
 
     def zero_stages(self, branch: Parallel, options: Options) -> Sequence[int | None]:
         """Those that differ: 2 is 1 without micro-batches, and without gradients only 3 saves."""
-        copies = options.mesh.dp * options.mesh.cp if options.mesh else options.stage_devices
-        if branch.zero_stage is not None or copies == 1 or not self.plain.terms.weights:
+        if branch.zero_stage is not None or options.replicas == 1 or not self.plain.terms.weights:
             return [branch.zero_stage]
         if not self.plain.terms.trains:
             return [None, 3]
@@ -154,7 +154,7 @@ class Space:
         most = min(_MOST_INTERLEAVING, layers // stages, _MOST_TASKS // micro_batches // stages)
         counts = [n for n in range(2, most + 1) if -layers % (n * stages) <= _UNEVEN * layers]
         if branch.schedule == "interleaved-1f1b":
-            return counts or [2]
+            return counts or [branch.chunks_per_stage]
         is_open = branch.schedule in (None, "zero-bubble") and not self._has_own_stages
         return [1, *counts] if is_open and micro_batches >= stages else [1]
 
@@ -176,8 +176,7 @@ class Space:
         most_cp = length // _LEAST_POSITIONS if plain.candidates.sequence else 1
 
         def among(total: int, given: int | None, most: int) -> list[int]:
-            found = divisors(total)
-            return [n for n in found if (n == given if given else n <= max(most, 1))]
+            return [n for n in divisors(total) if (n == given if given else n <= max(most, 1))]
 
         listed = len(keys.stage_layers) if isinstance(keys.stage_layers, tuple) else 0
         for pp in among(devices if keys.pp else gcd(devices, listed), keys.pp, most_pp):
