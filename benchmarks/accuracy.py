@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from shardsim.cost.software import load_software
-from shardsim.jobs.calibration import PlannedRun, Prediction, calibrate, errors, plan_run, table
+from shardsim.jobs.accuracy import errors, table
+from shardsim.jobs.calibration import PlannedRun, Prediction, calibrate, plan_run
 from shardsim.jobs.runs import Run, read_runs
 
 NOISY = "ultrascale"  # single iterations, with the memory of the first stage

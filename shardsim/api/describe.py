@@ -8,7 +8,7 @@ from shardsim.api.forecast import forecast
 from shardsim.files.units import duration, size
 from shardsim.graph.ir import Node
 from shardsim.planner.plan import Planned
-from shardsim.planner.sharding import cut_wholes, layouts
+from shardsim.planner.sharding import layouts, resharded_for
 from shardsim.planner.strategy import as_tuples
 from shardsim.program.traffic import collectives
 
@@ -51,8 +51,8 @@ def _op(planned: Planned, node: Node) -> dict[str, Any]:
         "inputs": list(map(str, reads)),
         "outputs": list(map(str, writes)),
     }
-    if not node.op.has_expand and (wholes := cut_wholes(node, sharding)):
-        entry["note"] = f"resharded around: it needs its {node.factors.describe(wholes[0])} whole"
+    if whole := resharded_for(node, sharding):
+        entry["note"] = f"resharded around: it needs its {whole} whole"
     if node in planned.assignment.on_parts:
         entry["note"] = "applied to the parts of a pending sum, before their reduction"
     return entry

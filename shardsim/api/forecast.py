@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardsim.cost.software import features
+from shardsim.files.units import DAY, HOUR
 from shardsim.planner.plan import Planned
 
-_DAY, _HOUR = 86_400, 3_600
 _FEW_RUNS = 10
 
 
@@ -25,8 +25,8 @@ def forecast(planned: Planned, tokens: float | None = None) -> dict[str, Any]:
     budget = None
     if tokens and (per_second := per_step or rows):
         seconds = tokens / per_second
-        hours = seconds * options.devices / _HOUR
-        budget = {"tokens": tokens, "days": seconds / _DAY, "device_hours": hours}
+        hours = seconds * options.devices / HOUR
+        budget = {"tokens": tokens, "days": seconds / DAY, "device_hours": hours}
     tried = costs.software.validation
     memory_ratio = tried and tried.memory_ratio
     return {

@@ -14,7 +14,7 @@ from shardsim.api.plan import Plan, plan_for
 from shardsim.api.request import Setup, setup_for
 from shardsim.api.tracing import abstract
 from shardsim.common.parameter import Parameter
-from shardsim.common.tree import map_tensors, tensors_in
+from shardsim.common.tree import leaves_of, map_leaves
 from shardsim.dtypes import Array
 from shardsim.errors import ArgumentError
 from shardsim.graph import trace
@@ -165,11 +165,11 @@ def _compiled(net: Callable[..., Any], arguments: Any, tensors: Sequence[Any]) -
 
 
 def _map_data(function: Callable[[Any], Any], tree: Any) -> Any:
-    return map_tensors(lambda x: x if isinstance(x, Parameter) else function(x), tree)
+    return map_leaves(lambda x: x if isinstance(x, Parameter) else function(x), tree)
 
 
 def _data_in(tree: Any) -> list[Any]:
-    return [x for x in tensors_in(tree) if not isinstance(x, Parameter)]
+    return [x for x in leaves_of(tree) if not isinstance(x, Parameter)]
 
 
 def _key(argument: Any) -> Hashable:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from shardsim.common.tree import tensors_in
+from shardsim.common.tree import leaves_of
 from shardsim.graph.ir import Graph, Node, Repeat, Value
 from shardsim.layout import axes as ax
 from shardsim.planner.plan import Planned
@@ -50,7 +50,7 @@ def argument_names(function: Callable[..., Any], inputs: Sequence[Any], keywords
     """A name for each traced value among the arguments. Several under one name are numbered."""
     names = []
     for name, given in inspect.signature(function).bind(*inputs, **keywords).arguments.items():
-        count = sum(isinstance(x, Value) for x in tensors_in(given))
+        count = sum(isinstance(x, Value) for x in leaves_of(given))
         names += [name] if isinstance(given, Value) else [f"{name}{i}" for i in range(count)]
     return names
 

@@ -1,6 +1,5 @@
 """`ms.plan`, and the plan that it returns."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +13,7 @@ from shardsim.api.notebook import as_html
 from shardsim.api.request import Setup, setup_for
 from shardsim.api.tracing import Traced, abstract
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import tensors_in, with_tensors
+from shardsim.common.tree import leaves_of, with_leaves
 from shardsim.dtypes import Array
 from shardsim.errors import LimitError, ShapeError
 from shardsim.files.writing import write_text
@@ -25,6 +24,7 @@ from shardsim.planner.dimensions import batch_size
 from shardsim.planner.plan import Planned, make_plan
 from shardsim.planner.request import Parallel, keys_of, options_for
 from shardsim.planner.search.auto import auto_plan
+from shardsim.runtime import host
 from shardsim.runtime.session import Session
 from shardsim.runtime.workers import start_workers
 
@@ -93,7 +93,7 @@ class Plan:
         graph = self._planned.graph
         arrays += [produce() for produce in graph.feeds.values()]
         outputs = session.run(arrays, [y.spec for y in graph.outputs])
-        return with_tensors(self._traced.result, list(map(Tensor, outputs)))
+        return with_leaves(self._traced.result, list(map(Tensor, outputs)))
 
     def close(self) -> None:
         """Free the devices. Parameters keep their values, and the next `run` starts anew."""
@@ -111,10 +111,10 @@ class Plan:
 
     def _arrays(self, inputs: Sequence[Any]) -> list[Array]:
         arrays = [
-            x if isinstance(x, np.ndarray) else data_of(as_value(x)) for x in tensors_in(inputs)
+            x if isinstance(x, np.ndarray) else data_of(as_value(x)) for x in leaves_of(inputs)
         ]
         given = [Spec(array.shape, array.dtype) for array in arrays]
-        planned = [x.spec for x in tensors_in(self._setup.inputs)]
+        planned = [x.spec for x in leaves_of(self._setup.inputs)]
         if given != planned:
             raise ShapeError(
                 f"{user_line()}: the plan was made for ({', '.join(map(str, planned))}), but is "
@@ -135,7 +135,7 @@ class Plan:
                 "be emulated. It can still be printed and estimated."
             )
         needed = sum(self._planned.estimate.stage_peak_bytes) * program.stage_devices
-        present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        present = host.memory_bytes()
         if needed > present:
             raise LimitError(
                 f"The plan's devices would hold {needed / 2**30:,.1f} GiB together, and this host "
@@ -194,4 +194,4 @@ def plan_for(setup: Setup) -> Plan:
 
 
 def _others(inputs: Sequence[Any]) -> Any:
-    return with_tensors(tuple(inputs), [None] * len(tensors_in(inputs)))
+    return with_leaves(tuple(inputs), [None] * len(leaves_of(inputs)))

@@ -11,7 +11,7 @@ from shardsim import context
 from shardsim.api.keep import check_model
 from shardsim.api.tracing import Traced, abstract, trace_net
 from shardsim.common.settings import count
-from shardsim.common.tree import tensors_in
+from shardsim.common.tree import leaves_of
 from shardsim.cost.cluster import Cluster, load_cluster
 from shardsim.cost.model import Costs
 from shardsim.cost.software import Software, load_software
@@ -79,7 +79,7 @@ class Setup:
 
     def _one_ranks_inputs(self) -> tuple[Any, ...]:
         devices = self.request.devices
-        batch = next((x.shape[0] for x in tensors_in(self.inputs) if x.ndim), devices)
+        batch = next((x.shape[0] for x in leaves_of(self.inputs) if x.ndim), devices)
         if batch % devices:
             raise PlanError(
                 f"In data_parallel mode all ranks run one program, so {devices} devices must "

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardsim.api.precision import MixedPrecision
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import map_tensors, tensors_in, with_tensors
+from shardsim.common.tree import leaves_of, map_leaves, with_leaves
 from shardsim.graph import trace
 from shardsim.graph.build import build_graph
 from shardsim.graph.ir import Graph, Spec, Strategy, Value
@@ -36,12 +36,10 @@ def trace_net(
     )
     if precision != "fp32":
         tape.rewrite = MixedPrecision(tape, precision)
-    arguments = [Value(x.spec) for x in tensors_in(inputs)]
+    arguments = [Value(x.spec) for x in leaves_of(inputs)]
     with trace.tracing(tape):
-        result = map_tensors(
-            trace.as_value, net(*with_tensors(inputs, list(map(Tensor, arguments))))
-        )
-    return Traced(build_graph(tape, arguments, tensors_in(result)), result)
+        result = map_leaves(trace.as_value, net(*with_leaves(inputs, list(map(Tensor, arguments)))))
+    return Traced(build_graph(tape, arguments, leaves_of(result)), result)
 
 
 def abstract(inputs: Sequence[Any], rows: Callable[[int], int] = int) -> tuple[Any, ...]:
@@ -51,4 +49,4 @@ def abstract(inputs: Sequence[Any], rows: Callable[[int], int] = int) -> tuple[A
         shape = (rows(x.shape[0]), *x.shape[1:]) if x.shape else ()
         return Value(Spec(tuple(shape), np.dtype(x.dtype)))
 
-    return map_tensors(shape_only, tuple(Value(x) if isinstance(x, Spec) else x for x in inputs))
+    return map_leaves(shape_only, tuple(Value(x) if isinstance(x, Spec) else x for x in inputs))

@@ -79,7 +79,7 @@ def _links(texts: dict[Path, str], base: str, path: Path) -> dict[str, Any]:
 def _profile(
     files: list[Path], software: str | None, cluster: str | None, stage: int | None, path: Path
 ) -> dict[str, Any]:
-    from shardsim.jobs import calibration
+    from shardsim.jobs import accuracy, calibration
     from shardsim.jobs.runs import read_runs
 
     stack, runs = calibration.of_one_stack(
@@ -93,10 +93,10 @@ def _profile(
     _write(path, profile, f"Fitted by `shardsim calibrate` to {len(runs)} measured runs.")
 
     models = dict.fromkeys(run.model for run in runs)
-    by_model = {m: calibration.errors([p for p in predictions if p.run.model == m]) for m in models}
-    overall = calibration.errors(predictions)
+    by_model = {m: accuracy.errors([p for p in predictions if p.run.model == m]) for m in models}
+    overall = accuracy.errors(predictions)
     print(f"Errors of {stack.name}, {method}:\n")
-    print(calibration.table("model", by_model | {"all": overall}))
+    print(accuracy.table("model", by_model | {"all": overall}))
     print(f"\nWrote {path}; name it under `software` in a job.")
     return {
         "left_out": method,

@@ -21,7 +21,7 @@ def command(
 ) -> None:
     """Run code in which `import mindspore` means shardsim."""
     from shardsim.compat import execute
-    from shardsim.runtime.allocator import keep_freed_memory
+    from shardsim.runtime.host import keep_freed_memory
 
     keep_freed_memory(at_any_size=backend == Backend.LOCAL)
     status = execute(

@@ -47,7 +47,7 @@ def command(
 ) -> None:
     """Print a job's plan, with its estimated time and memory."""
     with opened(job, overrides, as_json) as workload, progress() as report:
-        if (top or time_limit is not None) and not workload.job.parallel.mode.startswith("auto"):
+        if (top or time_limit is not None) and not workload.job.parallel.is_searched:
             raise ArgumentError(
                 "--top and --time-limit are about the search. Add --set parallel.mode=auto."
             )

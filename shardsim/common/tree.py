@@ -1,6 +1,6 @@
-"""Nested tuples, lists and dicts with tensors for leaves."""
+"""Nested tuples, lists and dicts. Their leaves are tensors and arrays, or else of a given kind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,27 +8,27 @@ import numpy as np
 from shardsim.common.tensor import Tensor
 from shardsim.graph.ir import Value
 
+_TENSORS = Tensor | Value | np.ndarray | np.generic
 
-def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nesting with `function` applied to each tensor or array. All else stays."""
-    if isinstance(tree, Tensor | Value | np.ndarray | np.generic):
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, kind: Any = _TENSORS) -> Any:
+    """The same nesting with `function` applied to each leaf. All else stays."""
+    if isinstance(tree, kind):
         return function(tree)
     if isinstance(tree, dict):
-        return {key: map_tensors(function, branch) for key, branch in tree.items()}
+        return {key: map_leaves(function, branch, kind) for key, branch in tree.items()}
     if isinstance(tree, tuple | list):
-        branches = [map_tensors(function, branch) for branch in tree]
-        if hasattr(tree, "_make"):
-            return tree._make(branches)
-        return branches if isinstance(tree, list) else tuple(branches)
+        branches = [map_leaves(function, branch, kind) for branch in tree]
+        return getattr(tree, "_make", list if isinstance(tree, list) else tuple)(branches)
     return tree
 
 
-def tensors_in(tree: Any) -> list[Any]:
+def leaves_of(tree: Any, kind: Any = _TENSORS) -> list[Any]:
     found: list[Any] = []
-    map_tensors(found.append, tree)
+    map_leaves(found.append, tree, kind)
     return found
 
 
-def with_tensors(tree: Any, leaves: list[Any]) -> Any:
-    remaining = iter(leaves)
-    return map_tensors(lambda _: next(remaining), tree)
+def with_leaves(tree: Any, new: Iterable[Any], kind: Any = _TENSORS) -> Any:
+    remaining = iter(new)
+    return map_leaves(lambda _: next(remaining), tree, kind)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardsim import context
-from shardsim.common.tree import map_tensors
+from shardsim.common.tree import map_leaves
 from shardsim.errors import PlanError
 from shardsim.graph.source import user_line
 from shardsim.ops.primitive import Bare
@@ -44,4 +44,4 @@ def with_virtual_output(net: Callable[..., Any], is_evaluation: bool, *inputs: A
         is_batch = y.size > 1 and (is_evaluation or y.shape[0] % ranks == 0)
         return _VirtualOutput()(y) if is_batch and all(y is not x for x in inputs) else y
 
-    return map_tensors(pinned, net(*inputs))
+    return map_leaves(pinned, net(*inputs))

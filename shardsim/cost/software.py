@@ -8,14 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from shardsim.files import bundled, documents
+from shardsim.files.documents import field
 from shardsim.files.units import Bytes, Seconds
-
-
-def _key(default: Any, description: str, **bounds: Any) -> Any:
-    return Field(default, description=description, **bounds)
 
 
 class Validation(documents.Document):
@@ -36,55 +33,57 @@ class Software(documents.Document):
     name: str = "a generic stack"
 
     # These change the program itself, and not only its price.
-    fp32_gradients: bool = _key(True, "Narrow gradients accumulate and are reduced in float32.")
-    regathers: bool = _key(False, "Under sequence parallelism, the backward pass gathers again.")
-    recomputes_all: bool = _key(False, "Recomputation runs a region to its end.")
-    defers_reductions: bool = _key(False, "In a pipeline, ZeRO 2 reduces once a step, as ZeRO 1.")
-    selective: Literal["cells", "products"] = _key(
-        "cells", "Selective recomputation repeats the cheap cells, or all but every other product."
+    fp32_gradients: bool = field("Narrow gradients accumulate and are reduced in float32.", True)
+    regathers: bool = field("Under sequence parallelism, the backward pass gathers again.", False)
+    recomputes_all: bool = field("Recomputation runs a region to its end.", False)
+    defers_reductions: bool = field("In a pipeline, ZeRO 2 reduces once a step, as ZeRO 1.", False)
+    selective: Literal["cells", "products"] = field(
+        "Selective recomputation repeats the cheap cells, or all but every other product.", "cells"
     )
-    stages: Literal["even", "greedy"] = _key(
-        "even", "Stages get equal layers, or each fills up until it has its share of the FLOPs."
+    stages: Literal["even", "greedy"] = field(
+        "Stages get equal layers, or each fills up until it has its share of the FLOPs.", "even"
     )
 
-    fuses: Literal["ops", "chains", "all"] = _key(
-        "ops", "One kernel serves one op, a chain of element-wise ops, or all between two products."
+    fuses: Literal["ops", "chains", "all"] = field(
+        "One kernel serves one op, a chain of element-wise ops, or all between two products.", "ops"
     )
-    overlaps_gathers: bool = _key(True, "Weights are gathered ahead of their use.")
-    overlaps_reductions: bool = _key(True, "Gradients are reduced during the backward pass.")
-    overlaps_backward: bool = _key(False, "The backward pass has tp_overlap in any case.")
-    overlaps_sends: bool = _key(False, "A stage works on while it sends.")
-    scatters_sends: bool = _key(False, "Replicas each send a part, which the receivers gather.")
-    persistent_buffers: bool = _key(False, "Gradients and narrow weights are never freed.")
-    frees_late: bool = _key(False, "What collectives used is freed long after the host drops it.")
-    in_place: bool = _key(True, "New state overwrites the old, and an op's steps one another.")
+    overlaps_gathers: bool = field("Weights are gathered ahead of their use.", True)
+    overlaps_reductions: bool = field("Gradients are reduced during the backward pass.", True)
+    overlaps_backward: bool = field("The backward pass has tp_overlap in any case.", False)
+    overlaps_sends: bool = field("A stage works on while it sends.", False)
+    scatters_sends: bool = field("Replicas each send a part, which the receivers gather.", False)
+    persistent_buffers: bool = field("Gradients and narrow weights are never freed.", False)
+    frees_late: bool = field("What collectives used is freed long after the host drops it.", False)
+    in_place: bool = field("New state overwrites the old, and an op's steps one another.", True)
 
-    matmul_efficiency: float = _key(0.9, "Of the device's best product.", gt=0, le=1)
-    fused_efficiency: float = _key(0.5, "Of the peak, for fused products: attention.", gt=0, le=1)
-    memory_efficiency: float = _key(0.6, "Of the memory bandwidth.", gt=0, le=1)
-    composite_efficiency: float = _key(0.4, "The same, for kernels like softmax.", gt=0, le=1)
-    operand_stall: float = _key(0.5, "Share of a product's traffic that is not hidden.", ge=0)
-    ragged_stall: float = _key(1, "The further share if its rows are misaligned.", ge=0)
-    fp8_passes: float = _key(1.5, "Passes over a product's operands to scale and cast them.", ge=0)
-    kernel_gap: Seconds = _key(4e-6, "The device's time to start and drain a kernel.", ge=0)
-    kernel_launch: Seconds = _key(2e-5, "The host's time to issue a kernel.", ge=0)
-    collective_launch: Seconds = _key(1e-4, "The host's time to issue a collective.", ge=0)
-    send_overhead: Seconds = _key(3e-4, "For two stages to meet for a transfer.", ge=0)
-    intra_node_efficiency: float = _key(0.9, "Of a benchmark's bandwidth in a node.", gt=0, le=1)
-    inter_node_efficiency: float = _key(0.8, "Of a benchmark's between nodes.", gt=0, le=1)
-    interference: float = _key(0.2, "Compute lost per second of overlapped transfer.", ge=0, le=1)
-    tp_hidden: float = _key(0.5, "Share of blocking collectives that tp_overlap hides.", ge=0, le=1)
-    straggling: float = _key(0.005, "Slowdown of the slowest device per doubling of nodes.", ge=0)
-    step_overhead: Seconds = _key(5e-3, "Loading data, logging and the like.", ge=0)
+    matmul_efficiency: float = field("Of the device's best product.", 0.9, gt=0, le=1)
+    fused_efficiency: float = field("Of the peak, for fused products: attention.", 0.5, gt=0, le=1)
+    memory_efficiency: float = field("Of the memory bandwidth.", 0.6, gt=0, le=1)
+    composite_efficiency: float = field("The same, for kernels like softmax.", 0.4, gt=0, le=1)
+    operand_stall: float = field("Share of a product's traffic that is not hidden.", 0.5, ge=0)
+    ragged_stall: float = field("The further share if its rows are misaligned.", 1, ge=0)
+    fp8_passes: float = field("Passes over a product's operands to scale and cast them.", 1.5, ge=0)
+    kernel_gap: Seconds = field("The device's time to start and drain a kernel.", 4e-6, ge=0)
+    kernel_launch: Seconds = field("The host's time to issue a kernel.", 2e-5, ge=0)
+    collective_launch: Seconds = field("The host's time to issue a collective.", 1e-4, ge=0)
+    send_overhead: Seconds = field("For two stages to meet for a transfer.", 3e-4, ge=0)
+    intra_node_efficiency: float = field("Of a benchmark's bandwidth in a node.", 0.9, gt=0, le=1)
+    inter_node_efficiency: float = field("Of a benchmark's between nodes.", 0.8, gt=0, le=1)
+    interference: float = field("Compute lost per second of overlapped transfer.", 0.2, ge=0, le=1)
+    tp_hidden: float = field(
+        "Share of blocking collectives that tp_overlap hides.", 0.5, ge=0, le=1
+    )
+    straggling: float = field("Slowdown of the slowest device per doubling of nodes.", 0.005, ge=0)
+    step_overhead: Seconds = field("Loading data, logging and the like.", 5e-3, ge=0)
 
-    activation_factor: float = _key(1.1, "Activations kept, over those the program needs.", gt=0)
-    workspace: float = _key(1.5, "Temporaries, in float32 copies of the largest activation.", ge=0)
-    late_frees: float = _key(16, "With frees_late, the buffers that wait to be freed.", ge=0)
-    buckets: float = _key(0.5, "Persistent buffers: copies of all-reduced gradients.", ge=0)
-    staging: float = _key(0.5, "The same of scattered gradients, during the update.", ge=0)
-    stranding: float = _key(0.5, "Share of freed activations that it cannot reuse.", ge=0, le=1)
-    allocator_slack: float = _key(0.05, "Reserved but unused, as a share of what is live.", ge=0)
-    fixed_bytes: Bytes = _key(2**28, "The libraries' own workspaces.", ge=0)
+    activation_factor: float = field("Activations kept, over those the program needs.", 1.1, gt=0)
+    workspace: float = field("Temporaries, in float32 copies of the largest activation.", 1.5, ge=0)
+    late_frees: float = field("With frees_late, the buffers that wait to be freed.", 16, ge=0)
+    buckets: float = field("Persistent buffers: copies of all-reduced gradients.", 0.5, ge=0)
+    staging: float = field("The same of scattered gradients, during the update.", 0.5, ge=0)
+    stranding: float = field("Share of freed activations that it cannot reuse.", 0.5, ge=0, le=1)
+    allocator_slack: float = field("Reserved but unused, as a share of what is live.", 0.05, ge=0)
+    fixed_bytes: Bytes = field("The libraries' own workspaces.", 2**28, ge=0)
 
     validation: Validation | None = None
 

@@ -52,9 +52,8 @@ class Dataset:
 
         def batches() -> Iterator[Row]:
             rows = iter(self._rows())
-            while len(part := list(islice(rows, batch_size))) >= (
-                batch_size if drop_remainder else 1
-            ):
+            least = batch_size if drop_remainder else 1
+            while len(part := list(islice(rows, batch_size))) >= least:
                 yield tuple(map(_stacked, self._columns, zip(*part, strict=True)))
 
         batched = Dataset(self._columns, batches, self)
@@ -138,10 +137,8 @@ class Dataset:
         output_numpy: bool = False,
         do_copy: bool = True,
     ) -> "Epochs":
-        rows, wrap = (
-            (self if columns is None else self.project(columns))._rows,
-            np.array if output_numpy else Tensor,
-        )
+        rows = (self if columns is None else self.project(columns))._rows
+        wrap = np.array if output_numpy else Tensor
         return Epochs(lambda: (list(map(wrap, row)) for row in rows()), num_epochs)
 
     def create_dict_iterator(

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from shardsim.errors import FileError
@@ -43,6 +43,11 @@ class Document(BaseModel):
             if value is not None:
                 tidied[key] = _tidied(key, value, list(_leaves(types.get(key, Any))))
         return tidied
+
+
+def field(description: str, default: Any = None, **bounds: Any) -> Any:
+    """A key of a document, with the words that editors and the reference show for it."""
+    return Field(default, description=description, **bounds)
 
 
 def bad_key(key: str, cause: str) -> PydanticCustomError:

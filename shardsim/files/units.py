@@ -10,9 +10,11 @@ from pydantic import BeforeValidator, WithJsonSchema
 
 from shardsim.errors import ArgumentError
 
+HOUR, DAY = 3_600, 86_400
+
 _QUANTITY = re.compile(r"\+?((?:[0-9][0-9_]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)(\D*)")
 _PREFIXES = ("", "k", "m", "g", "t", "p", "e")
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600}
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": HOUR}
 
 
 def parse_bytes(value: object) -> int:

@@ -37,8 +37,8 @@ def register_converter(op: Any) -> Callable[[Callable[..., Any]], Callable[..., 
     `op` is an overload such as `torch.ops.aten.lerp.Scalar`, or its name as errors give it. The
     function takes all the op's arguments in order, with shardsim tensors for PyTorch's.
     """
+    from shardsim.common.tree import map_leaves
     from shardsim.interop.pytorch.converters.table import CONVERTERS, Converter
-    from shardsim.interop.pytorch.steps import map_leaves
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         CONVERTERS[str(op).replace("::", ".").removesuffix(".default")] = Converter(

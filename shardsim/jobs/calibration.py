@@ -1,8 +1,7 @@
 """From measured runs to a software profile, with its error on runs that the fit has not seen."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -40,17 +39,6 @@ class Prediction(NamedTuple):
     @property
     def memory_error(self) -> float | None:
         return self.peak_bytes / self.run.peak_bytes - 1 if self.run.peak_bytes else None
-
-
-class Errors(NamedTuple):
-    """As fractions of what was measured. Only the bias, a median, has a sign."""
-
-    runs: int
-    step_mean: float
-    step_median: float
-    step_bias: float
-    step_worst: float
-    memory_median: float | None
 
 
 def of_one_stack(runs: Sequence[Run], software: str | None) -> tuple[Software, list[Run]]:
@@ -125,31 +113,3 @@ def _ratios(errors: Sequence[float]) -> tuple[float, float]:
     ratios = 1 / (1 + np.array(errors))
     low, high = np.quantile(ratios, 0.1, method="lower"), np.quantile(ratios, 0.9, method="higher")
     return max(min(np.floor(low * 100) / 100, 1), 0.01), max(np.ceil(high * 100) / 100, 1)
-
-
-def errors(predictions: Sequence[Prediction]) -> Errors:
-    steps = [p.step_error for p in predictions]
-    memory = [abs(p.memory_error) for p in predictions if p.memory_error is not None]
-    sizes = list(map(abs, steps))
-    return Errors(
-        len(steps),
-        fmean(sizes),
-        median(sizes),
-        median(steps),
-        max(sizes),
-        median(memory) if memory else None,
-    )
-
-
-def table(title: str, rows: Mapping[str, Errors]) -> str:
-    """In Markdown."""
-    cells: list[tuple[str, ...]] = [
-        (title, "runs", "step: mean", "median", "bias", "worst", "memory: median")
-    ]
-    for name, (runs, mean, middle, bias, worst, memory) in rows.items():
-        steps = f"{mean:.1%}", f"{middle:.1%}", f"{bias:+.1%}", f"{worst:.0%}"
-        cells.append((name, str(runs), *steps, "" if memory is None else f"{memory:.1%}"))
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    cells.insert(1, ("-" * first, *(":".rjust(width, "-") for width in widths)))
-    lines = ([name.ljust(first), *map(str.rjust, rest, widths)] for name, *rest in cells)
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

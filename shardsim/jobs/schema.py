@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
-from shardsim.files.documents import Document, bad_key
+from shardsim.files.documents import Document, bad_key, field
 from shardsim.files.units import Bytes
 from shardsim.planner.request import MAX_DEVICES
 
@@ -21,34 +21,30 @@ MODEL_KEYS = {
 }
 
 
-def _key(description: str, default: Any = None, **bounds: Any) -> Any:
-    return Field(default, description=description, **bounds)
-
-
 class ModelSection(Document):
     """What is trained: give one of name, python and hf."""
 
-    name: Literal["lenet", "mlp", "transformer"] | None = _key("A bundled model.")
-    python: str | None = _key("Your own model, as FILE.py:FUNCTION.")
-    hf: str | None = _key("A Hugging Face model's id or folder.")
-    args: dict[str, Any] = _key("Keyword arguments for your function.", {})
-    input_shape: list[Count] | None = _key("One row's shape.", max_length=32)
-    input_dtype: Literal["float32", "int32", "int64"] = _key("The input's type.", "float32")
-    classes: Count | None = _key("Labels lie below this number.")
-    layers: Count | None = _key("Repeated blocks.", le=10_000)
-    hidden: Count | None = _key("The width between blocks.")
-    ffn: Count | None = _key("The width inside a feed-forward block.")
-    heads: Count | None = _key("Attention heads.")
-    kv_heads: Count | None = _key("Key-value heads; fewer gives grouped-query attention.")
-    gated_ffn: bool = _key("True: the Llama family. False: GPT.", False)
-    vocab: Count | None = _key("The vocabulary's size.")
-    seq: Count | None = _key("Tokens per row.")
-    tied_embeddings: bool = _key("The output layer shares the embedding's weights.", True)
-    flash_attention: bool = _key("Attention is one fused op.", False)
-    experts: Count | None = _key("Experts in each mixture-of-experts layer.")
-    top_k: Count | None = _key("Experts per token.")
-    capacity_factor: float = _key("An expert's seats per row, over its even share.", 1.25, gt=0)
-    dropout: float = _key("The share of activations dropped in training.", 0.0, ge=0, lt=1)
+    name: Literal["lenet", "mlp", "transformer"] | None = field("A bundled model.")
+    python: str | None = field("Your own model, as FILE.py:FUNCTION.")
+    hf: str | None = field("A Hugging Face model's id or folder.")
+    args: dict[str, Any] = field("Keyword arguments for your function.", {})
+    input_shape: list[Count] | None = field("One row's shape.", max_length=32)
+    input_dtype: Literal["float32", "int32", "int64"] = field("The input's type.", "float32")
+    classes: Count | None = field("Labels lie below this number.")
+    layers: Count | None = field("Repeated blocks.", le=10_000)
+    hidden: Count | None = field("The width between blocks.")
+    ffn: Count | None = field("The width inside a feed-forward block.")
+    heads: Count | None = field("Attention heads.")
+    kv_heads: Count | None = field("Key-value heads; fewer gives grouped-query attention.")
+    gated_ffn: bool = field("True: the Llama family. False: GPT.", False)
+    vocab: Count | None = field("The vocabulary's size.")
+    seq: Count | None = field("Tokens per row.")
+    tied_embeddings: bool = field("The output layer shares the embedding's weights.", True)
+    flash_attention: bool = field("Attention is one fused op.", False)
+    experts: Count | None = field("Experts in each mixture-of-experts layer.")
+    top_k: Count | None = field("Experts per token.")
+    capacity_factor: float = field("An expert's seats per row, over its even share.", 1.25, gt=0)
+    dropout: float = field("The share of activations dropped in training.", 0.0, ge=0, lt=1)
 
     @property
     def kind(self) -> str:
@@ -74,13 +70,13 @@ class ModelSection(Document):
 class TrainSection(Document):
     """How it is trained."""
 
-    global_batch: Count = _key("Rows per step, over all devices.", 64)
-    steps: Count = _key("Optimizer steps.", 20)
-    optimizer: Literal["sgd", "momentum", "adam", "adamw"] = _key("The update rule.", "adam")
-    lr: float = _key("The learning rate, which is constant.", 1e-3, ge=0)
-    weight_decay: float = _key("Decoupled for adamw, an L2 term for the others.", 0.0, ge=0)
-    precision: Literal["fp32", "fp16", "bf16", "fp8"] = _key("The type computed in.", "fp32")
-    seed: NonNegativeInt = _key("Seeds the weights, the data order and dropout.", 0)
+    global_batch: Count = field("Rows per step, over all devices.", 64)
+    steps: Count = field("Optimizer steps.", 20)
+    optimizer: Literal["sgd", "momentum", "adam", "adamw"] = field("The update rule.", "adam")
+    lr: float = field("The learning rate, which is constant.", 1e-3, ge=0)
+    weight_decay: float = field("Decoupled for adamw, an L2 term for the others.", 0.0, ge=0)
+    precision: Literal["fp32", "fp16", "bf16", "fp8"] = field("The type computed in.", "fp32")
+    seed: NonNegativeInt = field("Seeds the weights, the data order and dropout.", 0)
 
 
 class ParallelSection(Document):
@@ -89,26 +85,32 @@ class ParallelSection(Document):
     devices: int = Field(description="The number of devices.", json_schema_extra={"minimum": 1})
     mode: Literal[
         "semi_auto", "auto", "data_parallel", "stand_alone", "semi_auto_parallel", "auto_parallel"
-    ] = _key("auto keeps what is given and searches the rest.", "semi_auto")
-    strategy: str | None = _key("Per-op strategies: a file, or a name from strategies/.")
-    memory_limit: Bytes | None = _key("Per device, such as 70 GiB; by default the cluster's.")
-    dp: Count | None = _key("Data-parallel replicas.")
-    tp: Count | None = _key("Tensor-parallel ways.")
-    pp: Count | None = _key("Pipeline stages.")
-    cp: Count | None = _key("Context-parallel ways.")
-    ep: Count | None = _key("Expert-parallel ways.")
-    micro_batch: Count | None = _key("Rows per replica and micro-batch.")
-    schedule: Literal["none", "gpipe", "1f1b", "interleaved-1f1b", "zero-bubble"] | None = _key(
+    ] = field("auto keeps what is given and searches the rest.", "semi_auto")
+    strategy: str | None = field("Per-op strategies: a file, or a name from strategies/.")
+    memory_limit: Bytes | None = field("Per device, such as 70 GiB; by default the cluster's.")
+    dp: Count | None = field("Data-parallel replicas.")
+    tp: Count | None = field("Tensor-parallel ways.")
+    pp: Count | None = field("Pipeline stages.")
+    cp: Count | None = field("Context-parallel ways.")
+    ep: Count | None = field("Expert-parallel ways.")
+    micro_batch: Count | None = field("Rows per replica and micro-batch.")
+    schedule: Literal["none", "gpipe", "1f1b", "interleaved-1f1b", "zero-bubble"] | None = field(
         "The pipeline's schedule."
     )
-    interleaving: Count | None = _key("Model chunks per pipeline rank.")
-    stage_layers: Literal["even", "balanced"] | list[Count] | None = _key(
+    interleaving: Count | None = field("Model chunks per pipeline rank.")
+    stage_layers: Literal["even", "balanced"] | list[Count] | None = field(
         "Layers per chunk: even where they divide, balanced by cost, or listed."
     )
-    zero_stage: int | None = _key("1 cuts optimizer state, 2 gradients, 3 weights.", ge=0, le=3)
-    sequence_parallel: bool | None = _key("Cut the sequence between tensor-parallel blocks.")
-    tp_overlap: bool | None = _key("Overlap tensor-parallel collectives with compute.")
-    recompute: Literal["none", "selective", "full"] | None = _key("What the backward pass repeats.")
+    zero_stage: int | None = field("1 cuts optimizer state, 2 gradients, 3 weights.", ge=0, le=3)
+    sequence_parallel: bool | None = field("Cut the sequence between tensor-parallel blocks.")
+    tp_overlap: bool | None = field("Overlap tensor-parallel collectives with compute.")
+    recompute: Literal["none", "selective", "full"] | None = field(
+        "What the backward pass repeats."
+    )
+
+    @property
+    def is_searched(self) -> bool:
+        return self.mode in ("auto", "auto_parallel")
 
     @field_validator("devices")
     @classmethod
@@ -128,12 +130,14 @@ class ParallelSection(Document):
 class DataSection(Document):
     """What it is trained on: give name or path. Left out, inputs are seeded random numbers."""
 
-    name: Literal["mnist"] | None = _key("5,000 MNIST images, from the extra [mnist].")
-    path: str | None = _key("An IDX file or a folder of them, or a CSV, NPZ or text file.")
-    labels: str | None = _key("The labels of an IDX file, if not named like it.")
-    label_column: int | str | None = _key("A CSV's labels: a name, or a number from 0; -1 is last.")
-    scale: float | None = _key("Multiplies the inputs. By default, pixels are brought to 0..1.")
-    test_fraction: float = _key("Held out, if the files set no test rows apart.", 0.2, ge=0, lt=1)
+    name: Literal["mnist"] | None = field("5,000 MNIST images, from the extra [mnist].")
+    path: str | None = field("An IDX file or a folder of them, or a CSV, NPZ or text file.")
+    labels: str | None = field("The labels of an IDX file, if not named like it.")
+    label_column: int | str | None = field(
+        "A CSV's labels: a name, or a number from 0; -1 is last."
+    )
+    scale: float | None = field("Multiplies the inputs. By default, pixels are brought to 0..1.")
+    test_fraction: float = field("Held out, if the files set no test rows apart.", 0.2, ge=0, lt=1)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -162,11 +166,11 @@ class SlowSection(Document):
 class RuntimeSection(Document):
     """Where the emulated devices run."""
 
-    actors: Count | None = _key("Ray actors to pack the devices on; by default one per core.")
-    address: str | None = _key("HOST:PORT of a running Ray; by default a private one is started.")
-    checkpoint_dir: str | None = _key("Where checkpoints are kept.")
-    checkpoint_every: Count = _key("Steps between checkpoints.", 50)
-    timeout: float | None = _key("Seconds without progress; by default 60.", ge=1, le=1e6)
+    actors: Count | None = field("Ray actors to pack the devices on; by default one per core.")
+    address: str | None = field("HOST:PORT of a running Ray; by default a private one is started.")
+    checkpoint_dir: str | None = field("Where checkpoints are kept.")
+    checkpoint_every: Count = field("Steps between checkpoints.", 50)
+    timeout: float | None = field("Seconds without progress; by default 60.", ge=1, le=1e6)
     kill: KillSection | None = None
     slow: SlowSection | None = None
 
@@ -174,11 +178,11 @@ class RuntimeSection(Document):
 class JobFile(Document):
     """A shardsim job."""
 
-    description: str = _key("One line, shown by `shardsim list`.", "")
+    description: str = field("One line, shown by `shardsim list`.", "")
     model: ModelSection
     train: TrainSection = Field(default_factory=TrainSection)
     parallel: ParallelSection
-    cluster: str = _key("The hardware: a file, or a name from cluster/.", "emulated")
-    software: str | None = _key("The stack whose efficiency is assumed: a file or a name.")
+    cluster: str = field("The hardware: a file, or a name from cluster/.", "emulated")
+    software: str | None = field("The stack whose efficiency is assumed: a file or a name.")
     data: DataSection | None = None
     runtime: RuntimeSection = Field(default_factory=RuntimeSection)

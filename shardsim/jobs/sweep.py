@@ -8,11 +8,9 @@ from shardsim.api.explain import keys_text
 from shardsim.api.forecast import forecast
 from shardsim.api.plan import plan_for
 from shardsim.errors import PlanError
-from shardsim.files.units import duration, size
+from shardsim.files.units import HOUR, duration, size
 from shardsim.jobs.job import Job
 from shardsim.jobs.kinds import build_workload
-
-_HOUR = 3600
 
 
 def sweep(
@@ -26,11 +24,7 @@ def sweep(
     """An auto job keeps its keys but dp. Any other job's are a plan for one count, and give way."""
     given = Job(name).parallel
     stale = given.model_fields_set - {"devices", "mode", "memory_limit"}
-    cleared = [
-        f"parallel.{key}="
-        for key in sorted(stale)
-        if key == "dp" or not given.mode.startswith("auto")
-    ]
+    cleared = [f"parallel.{key}=" for key in sorted(stale) if key == "dp" or not given.is_searched]
     jobs = [
         Job(name, [*cleared, *overrides, "parallel.mode=auto", f"parallel.devices={count}"])
         for count in counts
@@ -52,7 +46,7 @@ def _best(
     except PlanError as error:
         return {"devices": devices, "fits": False, "reason": str(error)}
     estimate = forecast(planned, tokens)
-    by_steps = estimate["step_seconds"] * job.train.steps * devices / _HOUR
+    by_steps = estimate["step_seconds"] * job.train.steps * devices / HOUR
     return {
         "devices": devices,
         "parallel": planned.parallel,

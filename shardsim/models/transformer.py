@@ -46,6 +46,20 @@ class Config:
         if self.top_k and self.top_k > (self.experts or 1):
             raise ArgumentError(f"top_k={self.top_k} needs at least as many experts.")
 
+    @property
+    def groups(self) -> int:
+        """Of heads that share their keys and values."""
+        return self.kv_heads or self.heads
+
+    @property
+    def inner(self) -> int:
+        """The feed-forward width."""
+        return self.ffn or 4 * self.hidden
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.top_k or min(2, self.experts or 1)
+
 
 class Transformer(nn.Cell):
     """From tokens [batch, seq] to the logits of each next token. Takes the fields of `Config`."""
@@ -86,7 +100,7 @@ class _Layer(nn.Cell):
 class _Attention(nn.Cell):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.kv_heads, self.width = config.kv_heads or config.heads, config.hidden // config.heads
+        self.kv_heads, self.width = config.groups, config.hidden // config.heads
         self.query = _columns(config, config.hidden)
         self.key, self.value = (_columns(config, self.kv_heads * self.width) for _ in range(2))
         self.rotary = ops.Primitive(Rotary()) if config.gated_ffn else None
@@ -133,7 +147,7 @@ class _SpelledOut(nn.Cell):
 class _FeedForward(nn.Cell):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        inner = config.ffn or 4 * config.hidden
+        inner = config.inner
         self.gate = _columns(config, inner) if config.gated_ffn else None
         self.up, self.down = _columns(config, inner), _rows(config, inner)
 
@@ -151,9 +165,9 @@ class _Experts(nn.Cell):
     def __init__(self, config: Config) -> None:
         super().__init__()
         assert config.experts
-        self.count, self.top_k = config.experts, config.top_k or min(2, config.experts)
+        self.count, self.top_k = config.experts, config.experts_per_token
         self.capacity_factor = config.capacity_factor
-        inner, hidden = config.ffn or 4 * config.hidden, config.hidden
+        inner, hidden = config.inner, config.hidden
         self.router = nn.Dense(hidden, self.count, _INIT, has_bias=False)
         self.router.matmul.shard((_TOKENS, on(None, None)))
         self.gate = _weight(self.count, hidden, inner) if config.gated_ffn else None

@@ -14,7 +14,7 @@ from shardsim.api.plan import Plan
 from shardsim.common.parameter import DEFAULT_NAME, Parameter, ParameterView
 from shardsim.common.settings import one_of
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import map_tensors
+from shardsim.common.tree import map_leaves
 from shardsim.dtypes import DType, bfloat16, float16, float32, is_float
 from shardsim.errors import ArgumentError, ArgumentTypeError, TraceError
 from shardsim.graph import trace
@@ -105,7 +105,7 @@ class Cell:
             vars(self)[name] = ParameterView(p, seen_as, partial(pinned, pin=pins.get(name)))
         try:
             construct = partial(self.construct, **keywords)
-            return call_pinned(construct, map_tensors(cast, inputs), *self._pins)
+            return call_pinned(construct, map_leaves(cast, inputs), *self._pins)
         finally:
             vars(self).update(own)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import map_tensors, tensors_in, with_tensors
+from shardsim.common.tree import leaves_of, map_leaves, with_leaves
 from shardsim.errors import ArgumentError
 from shardsim.graph import trace
 from shardsim.nn.cell import Cell
@@ -22,7 +22,7 @@ class PipelineCell(Cell):
         self.network, self.micro_size = network, micro_size
 
     def construct(self, *inputs: Any) -> Any:
-        rows = min((x.shape[0] for x in tensors_in(inputs) if x.ndim), default=self.micro_size)
+        rows = min((x.shape[0] for x in leaves_of(inputs) if x.ndim), default=self.micro_size)
         if rows < self.micro_size:
             raise ArgumentError(
                 f"A batch of {rows} row(s) cannot make {self.micro_size} micro-batches. Use a "
@@ -31,9 +31,9 @@ class PipelineCell(Cell):
         results = []
         for i in range(self.micro_size):
             with trace.scope(micro_batch=i):
-                results.append(self.network(*map_tensors(lambda x, i=i: self._part(x, i), inputs)))  # type: ignore[misc]
-        terms = zip(*map(tensors_in, results), strict=True)
-        return with_tensors(results[0], [sum(own[1:], own[0]) for own in terms])
+                results.append(self.network(*map_leaves(lambda x, i=i: self._part(x, i), inputs)))  # type: ignore[misc]
+        terms = zip(*map(leaves_of, results), strict=True)
+        return with_leaves(results[0], [sum(own[1:], own[0]) for own in terms])
 
     def _part(self, x: Tensor, i: int) -> Tensor:
         if not x.ndim:

@@ -7,7 +7,7 @@ from shardsim import context, ops
 from shardsim.common.parameter import Parameter
 from shardsim.common.settings import count
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import tensors_in
+from shardsim.common.tree import leaves_of
 from shardsim.dtypes import float32
 from shardsim.errors import ArgumentTypeError
 from shardsim.graph import trace
@@ -102,6 +102,6 @@ class TrainOneStepCell(Cell):
 
     def _loss_and_gradients(self, inputs: Sequence[Any], sens: Any) -> tuple[Any, Any]:
         is_plain = not isinstance(sens, Tensor) and sens == 1
-        seeds = None if is_plain else lambda loss: [sens] * len(tensors_in(loss))
+        seeds = None if is_plain else lambda loss: [sens] * len(leaves_of(loss))
         loss, _, grads = differentiate(self.network, inputs, (), self.weights, sens=seeds)
         return loss, self.grad_reducer(grads)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import tensors_in, with_tensors
+from shardsim.common.tree import leaves_of, with_leaves
 from shardsim.dtypes import Array
 from shardsim.errors import TraceError
 from shardsim.graph import trace
@@ -17,8 +17,8 @@ def with_gradient(bprop: Callable[..., Any], inputs: Sequence[Any], result: Any)
     """`result`, whose gradient by each of the `inputs` is `bprop(*inputs, result, dout)`."""
 
     def gradients(values: Sequence[Value], cotangents: Sequence[Value]) -> list[Any]:
-        *own, out = with_tensors((*inputs, result), list(map(Tensor, values)))
-        grads = bprop(*own, out, with_tensors(result, list(map(Tensor, cotangents))))
+        *own, out = with_leaves((*inputs, result), list(map(Tensor, values)))
+        grads = bprop(*own, out, with_leaves(result, list(map(Tensor, cotangents))))
         grads = grads if isinstance(grads, tuple | list) else (grads,)
         if len(grads) != len(own):
             raise TraceError(
@@ -28,12 +28,12 @@ def with_gradient(bprop: Callable[..., Any], inputs: Sequence[Any], result: Any)
         return [
             dx
             for x, dxs in zip(own, grads, strict=True)
-            for dx in (tensors_in(x) and tensors_in(dxs)) or [None] * len(tensors_in(x))
+            for dx in (leaves_of(x) and leaves_of(dxs)) or [None] * len(leaves_of(x))
         ]
 
-    op = Bprop(gradients, len(tensors_in(inputs)))
+    op = Bprop(gradients, len(leaves_of(inputs)))
     with trace.scope(is_hidden=True):
-        return with_tensors(result, list(map(Tensor, op(*tensors_in((*inputs, result))))))
+        return with_leaves(result, list(map(Tensor, op(*leaves_of((*inputs, result))))))
 
 
 class Bprop(Op):

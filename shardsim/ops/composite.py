@@ -8,7 +8,7 @@ from typing import Any
 from shardsim.common.functions import algebra
 from shardsim.common.methods import on_tensors
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import map_tensors, tensors_in
+from shardsim.common.tree import leaves_of, map_leaves
 from shardsim.dtypes import float32, promote
 from shardsim.errors import ArgumentError, ArgumentTypeError
 from shardsim.graph.source import user_line
@@ -100,13 +100,13 @@ class Partial(Bare):
 
 def clip_by_value(x: Any, clip_value_min: Any = None, clip_value_max: Any = None) -> Any:
     clamp = on_tensors(algebra.clamp)
-    return map_tensors(lambda one: clamp(one, clip_value_min, clip_value_max), x)
+    return map_leaves(lambda one: clamp(one, clip_value_min, clip_value_max), x)
 
 
 def clip_by_global_norm(x: Any, clip_norm: float = 1.0, use_norm: None = None) -> Any:
     """The tensors, scaled together so that their joint norm is at most `clip_norm`."""
     if use_norm is not None or (not isinstance(clip_norm, Tensor) and clip_norm <= 0):
         raise ArgumentError(f"{user_line()}: clip_norm must be positive, and use_norm None.")
-    squares = [one.astype(promote(one.dtype, float32)).square().sum() for one in tensors_in(x)]
+    squares = [one.astype(promote(one.dtype, float32)).square().sum() for one in leaves_of(x)]
     scale = clip_norm / AddN()(squares).sqrt().maximum(clip_norm)
-    return map_tensors(lambda one: (one * scale).astype(one.dtype), x)
+    return map_leaves(lambda one: (one * scale).astype(one.dtype), x)

@@ -7,7 +7,7 @@ from shardsim import dtypes
 from shardsim.common.functions import algebra, creation, reductions, shapes
 from shardsim.common.methods import applying, on_tensors
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import map_tensors
+from shardsim.common.tree import map_leaves
 from shardsim.errors import ArgumentError
 from shardsim.graph.source import user_line
 from shardsim.ops import array_ops, index_ops, math_ops, state_ops
@@ -225,11 +225,11 @@ def one_hot(
 
 
 def stop_gradient(value: Any) -> Any:
-    return map_tensors(applying(basic.StopGradient), value)
+    return map_leaves(applying(basic.StopGradient), value)
 
 
 def identity(value: Any) -> Any:
-    return map_tensors(applying(basic.Identity), value)
+    return map_leaves(applying(basic.Identity), value)
 
 
 def scalar_to_tensor(number: float, dtype: Any = dtypes.float32) -> Tensor:

@@ -7,7 +7,7 @@ from shardsim.api.implicit import jit
 from shardsim.common.functions.arguments import integers
 from shardsim.common.parameter import Parameter
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import map_tensors, tensors_in, with_tensors
+from shardsim.common.tree import leaves_of, map_leaves, with_leaves
 from shardsim.errors import ArgumentError, ShapeError
 from shardsim.graph import trace
 from shardsim.graph.autodiff import gradients
@@ -34,17 +34,17 @@ def differentiate(
     with trace.tracing(tape):
         # Values of their own, so that other uses of the same tensor do not count.
         with trace.scope(is_hidden=True):
-            own = {i: map_tensors(lambda x: Tensor(Identity()(x)), arguments[i]) for i in positions}
+            own = {i: map_leaves(lambda x: Tensor(Identity()(x)), arguments[i]) for i in positions}
         inputs = tuple(own[i] for i in positions)
-        wrt = [trace.as_value(x) for x in (*tensors_in(inputs), *(w.data for w in weights))]
+        wrt = [trace.as_value(x) for x in (*leaves_of(inputs), *(w.data for w in weights))]
         start, tape.working_copies = len(tape.nodes), {}
         result = function(*(own.get(i, argument) for i, argument in enumerate(arguments)))
-        outputs = [trace.as_value(y) for y in tensors_in(result[0] if has_aux else result)]
+        outputs = [trace.as_value(y) for y in leaves_of(result[0] if has_aux else result)]
         if callable(sens):
             sens = sens(result)
         seeds = list(zip(outputs, _cotangents(sens, outputs), strict=True))
         grads = [Tensor(grad) for grad in gradients(tape, start, seeds, wrt)]
-    return result, with_tensors(inputs, grads), tuple(grads[len(grads) - len(weights) :])
+    return result, with_leaves(inputs, grads), tuple(grads[len(grads) - len(weights) :])
 
 
 def _cotangents(sens: Any, outputs: list[Value]) -> list[Value | None]:
@@ -95,7 +95,7 @@ class GradOperation:
 
         def gradient(*arguments: Any) -> Any:
             inputs, sens = (arguments[:-1], arguments[-1]) if self.sens_param else (arguments, None)
-            tensors = [i for i, x in enumerate(inputs) if tensors_in(x)]
+            tensors = [i for i, x in enumerate(inputs) if leaves_of(x)]
             positions = tensors if self.get_all else [] if self.get_by_list else tensors[:1]
             _, by_input, by_weight = differentiate(fn, inputs, positions, listed, sens=sens)
             if self.get_by_list:

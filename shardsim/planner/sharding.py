@@ -31,6 +31,11 @@ class Sharding(NamedTuple):
         """As a strategy would say it: without micro-batches and granules."""
         return Sharding(tuple(map(ax.in_space, self.axes)), self.devices)
 
+    @property
+    def copies(self) -> int:
+        """How many ranks compute each part."""
+        return self.devices // ax.ways(ax.in_space(self.all_axes))
+
     def units_of(self, factor: int) -> int:
         return self.units[factor] if self.units else 0
 
@@ -72,6 +77,12 @@ def nominal_layouts(factors: Factors, sharding: Sharding) -> Layouts:
 def cut_wholes(node: Node, sharding: Sharding) -> list[int]:
     """The factors that are cut although the kernel needs them whole."""
     return [factor for factor in sorted(node.factors.whole) if sharding.axes[factor]]
+
+
+def resharded_for(node: Node, sharding: Sharding) -> str | None:
+    """The factor, in words, that an op with no cheaper way has gathered for it."""
+    wholes = [] if node.op.has_expand else cut_wholes(node, sharding)
+    return node.factors.describe(wholes[0]) if wholes else None
 
 
 def is_expanded(node: Node, sharding: Sharding) -> bool:

@@ -12,7 +12,7 @@ from shardsim.layout import axes as ax
 from shardsim.layout.layout import Layout
 from shardsim.planner.plan import Planned
 from shardsim.planner.search.alternatives import Alternative, alternatives
-from shardsim.planner.sharding import cut_wholes, layouts
+from shardsim.planner.sharding import layouts, resharded_for
 from shardsim.planner.strategy import as_tuples
 from shardsim.report.ledger import Ledger, OpAccount, TransferAccount
 
@@ -103,11 +103,10 @@ def _cuts(planned: Planned, node: Node) -> str:
     counts = [ax.ways(ax.in_space(axes)) for axes in sharding.axes]
     cuts = [f"{node.factors.describe(i)} into {n:,}" for i, n in enumerate(counts) if n > 1]
     text = f"Cuts its {', and its '.join(cuts)}." if cuts else "Nothing is cut."
-    copies = sharding.devices // ax.ways(ax.in_space(sharding.all_axes))
-    if copies > 1 and planned.options.is_planned:
-        text += f" {copies:,} ranks repeat each part."
-    if not node.op.has_expand and (wholes := cut_wholes(node, sharding)):
-        text += f" It needs its {node.factors.describe(wholes[0])} whole, so is resharded around."
+    if sharding.copies > 1 and planned.options.is_planned:
+        text += f" {sharding.copies:,} ranks repeat each part."
+    if whole := resharded_for(node, sharding):
+        text += f" It needs its {whole} whole, so is resharded around."
     return text
 
 

@@ -12,9 +12,9 @@ from threadpoolctl import threadpool_limits
 
 from shardsim.errors import RunError, ShardsimError
 from shardsim.runtime import channels
-from shardsim.runtime.allocator import keep_freed_memory
 from shardsim.runtime.channels import DRIVER, Address, Door
 from shardsim.runtime.executor import Executor
+from shardsim.runtime.host import keep_freed_memory
 from shardsim.runtime.mesh import Mesh
 
 PULSE_SECONDS = 0.25

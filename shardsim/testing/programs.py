@@ -9,7 +9,7 @@ import numpy as np
 
 from shardsim import ops
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import tensors_in
+from shardsim.common.tree import leaves_of
 from shardsim.dtypes import DType, float64, int32, is_float
 from shardsim.errors import PlanError, ShardsimError
 from shardsim.graph import trace
@@ -196,7 +196,7 @@ class _Builder:
             result = eval(f"ops.{primitive}({arguments})", {"ops": ops}, self.traced)
         except ShardsimError:
             return
-        outputs = tensors_in(result)
+        outputs = leaves_of(result)
         if any(not 0 < y.size <= MAX_ELEMENTS or y.ndim > 5 for y in outputs):
             return
         own = [node for node in self.tape.nodes[start:] if isinstance(node, Node) and node.owner]

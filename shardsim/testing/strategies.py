@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from shardsim.api.tracing import abstract
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import map_tensors
+from shardsim.common.tree import map_leaves
 from shardsim.errors import ArgumentError
 from shardsim.graph import trace
 from shardsim.graph.ir import Node
@@ -67,5 +67,5 @@ def traced_nodes(net: Callable[..., Any], inputs: tuple[Any, ...]) -> list[Node]
     """The nodes that the net applies, with no two blocks taken for one."""
     tape = trace.Trace(folds_blocks=False)
     with trace.tracing(tape):
-        net(*map_tensors(Tensor, abstract(inputs)))
+        net(*map_leaves(Tensor, abstract(inputs)))
     return [node for node in tape.nodes if isinstance(node, Node) and not node.parent]

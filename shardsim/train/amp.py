@@ -6,7 +6,7 @@ from shardsim import nn
 from shardsim.common.functions.arguments import dtype_of
 from shardsim.common.settings import one_of, positive
 from shardsim.common.tensor import Tensor
-from shardsim.common.tree import map_tensors
+from shardsim.common.tree import map_leaves
 from shardsim.dtypes import float16, float32, is_float
 from shardsim.errors import ArgumentTypeError
 from shardsim.graph.source import user_line
@@ -68,7 +68,7 @@ class _Float32Output(nn.Cell):
 
     def construct(self, *inputs: Any) -> Any:
         result = self.network(*inputs)
-        return map_tensors(lambda y: Tensor(y, float32) if is_float(y.dtype) else y, result)
+        return map_leaves(lambda y: Tensor(y, float32) if is_float(y.dtype) else y, result)
 
 
 def auto_mixed_precision(network: nn.Cell, amp_level: str = "O0", dtype: Any = float16) -> nn.Cell:

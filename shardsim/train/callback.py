@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardsim.common.settings import count, one_of
-from shardsim.common.tree import tensors_in
+from shardsim.common.tree import leaves_of
 from shardsim.errors import ArgumentError
 
 __all__ = ["Callback", "History", "LambdaCallback", "LossMonitor", "RunContext", "TimeMonitor"]
@@ -122,4 +122,4 @@ class History(Callback):
 
 
 def loss_of(run: RunState) -> float:
-    return float(np.asarray(tensors_in(run.net_outputs)[0]).astype(np.float64).mean())
+    return float(np.asarray(leaves_of(run.net_outputs)[0]).astype(np.float64).mean())

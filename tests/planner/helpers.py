@@ -1,7 +1,7 @@
 import numpy as np
 
 import shardsim as ms
-from shardsim.common.tree import tensors_in
+from shardsim.common.tree import leaves_of
 from shardsim.graph.check import check_graph
 from shardsim.program.check import check_program
 
@@ -21,12 +21,12 @@ def with_gradients(net):
 def checked_plan(net, *inputs, **how):
     """The plan, once its results have been compared with simply calling the net."""
     ms.set_seed(0)
-    expected = tensors_in(net(*map(ms.Tensor, inputs)))
+    expected = leaves_of(net(*map(ms.Tensor, inputs)))
     ms.set_seed(0)
     plan = ms.plan(net, *inputs, **how)
     check_graph(plan._planned.graph)
     check_program(plan._planned.program)
-    for ours, theirs in zip(tensors_in(plan.run(*inputs)), expected, strict=True):
+    for ours, theirs in zip(leaves_of(plan.run(*inputs)), expected, strict=True):
         np.testing.assert_allclose(ours.asnumpy(), theirs.asnumpy(), rtol=1e-9, atol=1e-12)
     return plan
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardsim.api.request import Setup
 from shardsim.common.tensor import wrap
-from shardsim.common.tree import tensors_in
+from shardsim.common.tree import leaves_of
 from shardsim.dtypes import is_float
 from shardsim.graph import trace
 from shardsim.graph.autodiff import gradients
@@ -25,9 +25,9 @@ def with_gradients(net: Callable[..., Any]) -> Callable[..., Any]:
     def differentiated(*inputs: Any) -> Any:
         tape, rng = trace.current(), np.random.default_rng(0)
         assert tape is not None
-        outputs = list(map(trace.as_value, tensors_in(net(*inputs))))
+        outputs = list(map(trace.as_value, leaves_of(net(*inputs))))
         weights = [x for state, x in tape.reads.items() if state.is_trained]
-        wrt = [x for x in (*map(trace.as_value, tensors_in(inputs)), *weights) if is_float(x.dtype)]
+        wrt = [x for x in (*map(trace.as_value, leaves_of(inputs)), *weights) if is_float(x.dtype)]
         seeds = [
             (y, trace.constant(np.asarray(rng.standard_normal(y.shape), y.dtype)))
             for y in outputs

@@ -1,6 +1,5 @@
 """The checks in order: read the plan, run it, run it in float64, then try the users' own ops."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,6 +25,7 @@ from shardsim.layout.layout import Region
 from shardsim.planner.plan import Planned
 from shardsim.planner.request import Parallel
 from shardsim.program.ir import Compute
+from shardsim.runtime import host
 
 MAX_FLOPS = 1e12  # a check runs them several times in float64: minutes on a few cores
 MAX_KERNELS = 5e6
@@ -175,7 +175,7 @@ def _too_large(planned: Planned) -> str | None:
             flops += one.op.flops(reads, writes) * distinct
     # Every tensor is kept in float64, in shards and whole, and so are the gradients.
     needed = elements * 8 * (2 if planned.graph.gradient_of else 6)
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    present = host.memory_bytes() // 2
     if needed > present:
         return (
             f"{refusal} a check would keep {size(needed)}, and half this host is {size(present)}."

@@ -11,7 +11,7 @@ from shardsim.layout.layout import Layout
 from shardsim.planner.assign import is_forward
 from shardsim.planner.dimensions import Dimensions
 from shardsim.planner.plan import Planned
-from shardsim.planner.sharding import cut_wholes, layouts
+from shardsim.planner.sharding import layouts, resharded_for
 from shardsim.program.ir import Buffer, Compute, Transfer
 
 UNBALANCED = 0.05  # how far the largest shard may be above the mean
@@ -57,10 +57,10 @@ def _of_ops(planned: Planned) -> Iterator[Finding]:
 
 
 def _resharded(planned: Planned, node: Node) -> Iterator[tuple[str, str]]:
-    if not node.op.has_expand and (wholes := cut_wholes(node, planned.assignment.shardings[node])):
+    if whole := resharded_for(node, planned.assignment.shardings[node]):
         message = (
-            f"{node.op.name} is resharded around: it needs its {node.factors.describe(wholes[0])} "
-            "whole, so that cut saves nothing. Cut another dimension."
+            f"{node.op.name} is resharded around: it needs its {whole} whole, so that cut saves "
+            "nothing. Cut another dimension."
         )
         yield "resharded-around", message
 
@@ -78,7 +78,7 @@ def _repeated(planned: Planned, node: Node) -> Iterator[tuple[str, str]]:
 def _copies(planned: Planned, node: Node) -> int:
     sharding = planned.assignment.shardings[node]
     is_small = prod(node.factors.sizes) < sharding.devices
-    return 1 if is_small else sharding.devices // ax.ways(ax.in_space(sharding.all_axes))
+    return 1 if is_small else sharding.copies
 
 
 def _gathers(planned: Planned, node: Node) -> bool:

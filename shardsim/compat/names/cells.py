@@ -5,7 +5,7 @@ from typing import Any
 
 from shardsim import nn
 from shardsim.common.settings import one_of
-from shardsim.common.tree import map_tensors
+from shardsim.common.tree import map_leaves
 from shardsim.compat.names.toplevel import no_init_parameters
 from shardsim.compat.virtual import _VirtualDataset
 
@@ -48,10 +48,12 @@ class MicroBatchInterleaved(nn.Cell):
         self.network, self.interleave_num = network, interleave_num
 
     def construct(self, *inputs: Any) -> Any:
-        def part(i: int) -> Any:
-            return map_tensors(lambda x: x.chunk(self.interleave_num)[i], inputs)
+        count = self.interleave_num
 
-        results = [self.network(*part(i)) for i in range(self.interleave_num)]
+        def part(i: int) -> Any:
+            return map_leaves(lambda x: x[len(x) * i // count : len(x) * (i + 1) // count], inputs)
+
+        results = [self.network(*part(i)) for i in range(count)]
         return sum(results[1:], results[0])
 
 
@@ -63,9 +65,9 @@ class PipelineGradReducer(nn.Cell):
         self.scale_sense = scale_sense
 
     def construct(self, grads: Any) -> Any:
-        return (
-            grads if self.scale_sense == 1 else map_tensors(lambda x: x / self.scale_sense, grads)
-        )
+        if self.scale_sense == 1:
+            return grads
+        return map_leaves(lambda x: x / self.scale_sense, grads)
 
 
 VirtualDatasetCellTriple = _VirtualDatasetCell

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardsim.api.request import Setup
 from shardsim.common.tensor import Tensor, wrap
-from shardsim.common.tree import tensors_in, with_tensors
+from shardsim.common.tree import leaves_of, with_leaves
 from shardsim.dtypes import Array
 from shardsim.errors import RunError, TraceError
 from shardsim.graph import random, trace
@@ -87,9 +87,9 @@ class PrimitiveWithInfer(Bare):
         self.add_prim_attr("input_names", inputs).add_prim_attr("output_names", outputs)
 
     def __call__(self, *operands: Any) -> Any:
-        tensors = [Tensor(trace.as_value(x)) for x in tensors_in(operands)]
-        specs = self._infer(with_tensors(operands, tensors))
-        template = _Template(self, with_tensors(operands, [np.empty(0)] * len(tensors)))
+        tensors = [Tensor(trace.as_value(x)) for x in leaves_of(operands)]
+        specs = self._infer(with_leaves(operands, tensors))
+        template = _Template(self, with_leaves(operands, [np.empty(0)] * len(tensors)))
         if template.kernel:
             return self._apply(Custom(template, specs), *tensors)
         if (probed := _probed.get()) is not None:
@@ -100,9 +100,9 @@ class PrimitiveWithInfer(Bare):
         """A `Spec`, or a tuple of them."""
         if not (hasattr(self, "infer_shape") and hasattr(self, "infer_dtype")):
             raise TraceError(f"{user_line()}: {self.name} must define infer_shape and infer_dtype.")
-        tensors = tensors_in(operands)
-        shapes = self.infer_shape(*with_tensors(operands, [list(x.shape) for x in tensors]))
-        dtypes = self.infer_dtype(*with_tensors(operands, [x.dtype for x in tensors]))
+        tensors = leaves_of(operands)
+        shapes = self.infer_shape(*with_leaves(operands, [list(x.shape) for x in tensors]))
+        dtypes = self.infer_dtype(*with_leaves(operands, [x.dtype for x in tensors]))
         if isinstance(dtypes, tuple | list):
             return tuple(map(Spec, map(tuple, shapes), map(np.dtype, dtypes)))
         return Spec(tuple(shapes), np.dtype(dtypes))
@@ -119,7 +119,7 @@ class _Template:
         self.kernel = getattr(primitive, "vm_impl", None) or vm_impl_registry.made_for(primitive)
 
     def filled(self, tensors: Any) -> tuple[Any, ...]:
-        return with_tensors(self.operands, list(map(Tensor, tensors)))
+        return with_leaves(self.operands, list(map(Tensor, tensors)))
 
 
 class Custom(Op):
@@ -140,7 +140,7 @@ class Custom(Op):
         assert self.template.kernel
         with trace.tracing(None):
             return list(
-                map(np.asarray, tensors_in(self.template.kernel(*self.template.filled(arrays))))
+                map(np.asarray, leaves_of(self.template.kernel(*self.template.filled(arrays))))
             )
 
     def vjp(self, grad: Any, out: Any, *values: Value) -> list[Value]:
@@ -152,7 +152,7 @@ class Custom(Op):
             grad = tuple(y * 0 if dy is None else dy for dy, y in zip(grad, out, strict=True))
         operands = self.template.filled(values)
         grads = zip(operands, bprop(*operands, wrap(out), wrap(grad)), strict=True)
-        return [trace.as_value(dx) for x, dxs in grads if tensors_in(x) for dx in tensors_in(dxs)]
+        return [trace.as_value(dx) for x, dxs in grads if leaves_of(x) for dx in leaves_of(dxs)]
 
     @property
     def _outputs(self) -> tuple[Spec, ...]:

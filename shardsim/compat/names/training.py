@@ -88,10 +88,8 @@ class DatasetHelper:
     def __init__(
         self, dataset: Any, dataset_sink_mode: bool = True, sink_size: int = -1, epoch_num: int = 1
     ) -> None:
-        self.dataset, self._steps = (
-            dataset,
-            dataset.get_dataset_size() if sink_size < 0 else sink_size,
-        )
+        self.dataset = dataset
+        self._steps = dataset.get_dataset_size() if sink_size < 0 else sink_size
         self.queue = dataset.device_que() if dataset_sink_mode else None
         if self.queue:
             self.queue.send()

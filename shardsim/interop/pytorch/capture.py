@@ -18,6 +18,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from shardsim import dtypes
+from shardsim.common.tree import leaves_of, map_leaves, with_leaves
 from shardsim.dtypes import Array
 from shardsim.errors import ArgumentTypeError, TraceError
 from shardsim.graph.ir import Spec, join
@@ -34,10 +35,7 @@ from shardsim.interop.pytorch.steps import (
     Record,
     Recording,
     Step,
-    leaves,
-    map_leaves,
     pruned,
-    with_leaves,
 )
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -87,7 +85,7 @@ def capture(module: torch.nn.Module, modes: Mapping[str, bool], arguments: Any) 
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own, about its internals
         warnings.filterwarnings("ignore", ".*_flat_weights")  # and about its recurrent layers
         try:
-            exported = torch.export.export(flat, tuple(map(_blank, leaves(arguments, Spec))))
+            exported = torch.export.export(flat, tuple(map(_blank, leaves_of(arguments, Spec))))
             # Decomposing traces it all a second time, and most models can do without.
             if not any(map(_has_effects, exported.graph.nodes)):
                 recording = _read(exported, results[-1], names)
@@ -98,7 +96,7 @@ def capture(module: torch.nn.Module, modes: Mapping[str, bool], arguments: Any) 
             _detach_results_of_no_grad(exported)
             return _read(exported.run_decompositions(_decompositions()), results[-1], names)
         except Exception as error:
-            given = ", ".join(map(str, leaves(arguments, Spec)))
+            given = ", ".join(map(str, leaves_of(arguments, Spec)))
             cause = str(error).strip().partition("\n")[0]
             raise TraceError(
                 f"{_failing_line(error)}: torch.export cannot trace {type(module).__name__} on "
@@ -121,7 +119,7 @@ class _Flat(torch.nn.Module):
         with _warning_of_own_gradients():
             result = _plain(self.module(*inputs, **keywords))
         self.note(result)
-        return leaves(result, torch.Tensor)
+        return leaves_of(result, torch.Tensor)
 
 
 def _warning_of_own_gradients() -> AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ import torch
 from shardsim.common.initializer import Normal, initializer
 from shardsim.common.parameter import Parameter
 from shardsim.common.tensor import Tensor
+from shardsim.common.tree import leaves_of, map_leaves, with_leaves
 from shardsim.dtypes import NARROW, is_float
 from shardsim.errors import ArgumentTypeError
 from shardsim.graph.ir import Spec, Value, join
@@ -16,7 +17,7 @@ from shardsim.graph.source import user_line
 from shardsim.graph.trace import as_value
 from shardsim.interop.pytorch.capture import array_of, capture, held_tensors, spec_of
 from shardsim.interop.pytorch.replay import Rehearsal, Replay
-from shardsim.interop.pytorch.steps import Recording, leaves, map_leaves, with_leaves
+from shardsim.interop.pytorch.steps import Recording
 from shardsim.nn.cell import Cell
 
 _TENSORS = torch.Tensor | Tensor | np.ndarray | Spec
@@ -60,20 +61,16 @@ class Imported(Member):
         first, named = len(self._example[0]), self._example[1]
         spare = [name for name in named if name not in keywords]
         if len(inputs) <= first + len(spare):
-            inputs, keywords = (
-                inputs[:first],
-                dict(zip(spare, inputs[first:], strict=False)) | keywords,
-            )
-        arguments = (
-            inputs,
-            {name: keywords[name] for name in [*named, *keywords] if name in keywords},
-        )
+            keywords = dict(zip(spare, inputs[first:], strict=False)) | keywords
+            inputs = inputs[:first]
+        in_order = {name: keywords[name] for name in [*named, *keywords] if name in keywords}
+        arguments = inputs, in_order
         values = [
             as_value(array_of(x) if isinstance(x, torch.Tensor) else x)
-            for x in leaves(arguments, _TENSORS)
+            for x in leaves_of(arguments, _TENSORS)
         ]
         specs = [value.spec for value in values]
-        if len(examples := leaves(self._example, Spec)) == len(values):
+        if len(examples := leaves_of(self._example, Spec)) == len(values):
             specs = list(map(_like_example, specs, examples))
         recording = self._recording(with_leaves(arguments, specs, _TENSORS))
         values = [
@@ -93,7 +90,7 @@ class Imported(Member):
         key = repr((arguments, list(modes.values())))
         if key not in self._recordings:
             recording = capture(self._module, modes, arguments)
-            inputs = list(map(Value, leaves(arguments, Spec)))
+            inputs = list(map(Value, leaves_of(arguments, Spec)))
             Rehearsal(self._cells, self._state, inputs).check(recording)
             self._recordings[key] = recording
         return self._recordings[key]

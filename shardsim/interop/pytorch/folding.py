@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardsim.interop.pytorch.steps import leaves, map_leaves
+from shardsim.common.tree import leaves_of, map_leaves
 from shardsim.primitives.elementwise import broadcast
 
 # A larger result stays an op, of which each device makes its own part.
@@ -22,18 +22,18 @@ def folded(node: torch.fx.Node, known: dict[torch.fx.Node, Any]) -> Any:
         return None
     if not all(operand in known for operand in node.all_input_nodes):
         return None
-    results = leaves(example, torch.Tensor)
+    results = leaves_of(example, torch.Tensor)
     if not all(type(size) is int for result in results for size in result.shape):
         return None
     operands = map_leaves(known.__getitem__, (node.args, node.kwargs), torch.fx.Node)
     name = getattr(op, "_opname", "")
     if (torch.Tag.pointwise in tags or name in _ELEMENTWISE) and len(results) == 1:
         operands = map_leaves(compact, operands, torch.Tensor)
-        size = prod(broadcast((), *(x.shape for x in leaves(operands, torch.Tensor))))
+        size = prod(broadcast((), *(x.shape for x in leaves_of(operands, torch.Tensor))))
     elif name in ("expand", "unsqueeze", "slice", "alias", "transpose", "permute"):
         size = 0
     else:
-        size = sum(x.numel() for x in results + leaves(operands, torch.Tensor))
+        size = sum(x.numel() for x in results + leaves_of(operands, torch.Tensor))
         if size <= MAX_ELEMENTS:  # a view may need the strides that it was traced with
             operands = map_leaves(torch.Tensor.contiguous, operands, torch.Tensor)
     if size > MAX_ELEMENTS:

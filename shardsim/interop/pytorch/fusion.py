@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from shardsim.common.tree import leaves_of
 from shardsim.dtypes import Array, bool_
 from shardsim.graph.ir import Spec
 from shardsim.interop.pytorch.converters.tensors import RESHAPES
-from shardsim.interop.pytorch.steps import CONSTANT, Recording, Step, leaves
+from shardsim.interop.pytorch.steps import CONSTANT, Recording, Step
 
 _RESHAPES = RESHAPES.split()
 
@@ -18,7 +19,7 @@ def fuse(recording: Recording) -> None:
     """Changes steps in place. What they read before is left for `pruned`."""
     pattern_of = cache(_mask_pattern)
     for step in recording.steps:
-        if not all(isinstance(x.out, Spec) for x in (step, *leaves(step.arguments))):
+        if not all(isinstance(x.out, Spec) for x in (step, *leaves_of(step.arguments, Step))):
             continue
         if _operands(step, *_RESHAPES):
             _product_of_flattened_rows(step)

@@ -9,20 +9,13 @@ from typing import Any
 from shardsim.common.functions.shapes import broadcast_to
 from shardsim.common.parameter import Parameter
 from shardsim.common.tensor import Tensor
+from shardsim.common.tree import leaves_of, map_leaves
 from shardsim.dtypes import NARROW, DType, float32, is_float
 from shardsim.errors import ShapeError, ShardsimError, TraceError
 from shardsim.graph import trace
 from shardsim.graph.ir import Spec, Value
 from shardsim.interop.pytorch.converters import CONVERTERS
-from shardsim.interop.pytorch.steps import (
-    CONSTANT,
-    INPUT,
-    STATE,
-    Recording,
-    Step,
-    leaves,
-    map_leaves,
-)
+from shardsim.interop.pytorch.steps import CONSTANT, INPUT, STATE, Recording, Step
 from shardsim.nn.cell import Cell
 
 
@@ -41,7 +34,7 @@ class Replay:
             self._run([step for step in recording.steps if step not in self.values], 0, "")
             for name, step in recording.writes.items():
                 self.state[name].set_data(Tensor(self._operand(step)))
-            return map_leaves(lambda step: Tensor(self._operand(step)), recording.result)
+            return map_leaves(lambda step: Tensor(self._operand(step)), recording.result, Step)
         finally:
             current.source = outer
 
@@ -75,7 +68,7 @@ class Replay:
         if current := trace.current():
             current.source = step.source
         function, takes_out = CONVERTERS[step.op]
-        arguments = map_leaves(partial(self._operand, float_type=float_type), step.arguments)
+        arguments = map_leaves(partial(self._operand, float_type=float_type), step.arguments, Step)
         result = function(*arguments, out=step.out) if takes_out else function(*arguments)
         return _fitted(result, step.out, float_type)
 
@@ -111,7 +104,7 @@ class Rehearsal(Replay):
         if step.op not in CONVERTERS:
             cause = cause or "it has no converter."
         # Shapes and types that we cannot hold are reported where they arise, not at each use.
-        if not all(leaves(operand.out, Spec) for operand in leaves(step.arguments)):
+        if not all(leaves_of(operand.out, Spec) for operand in leaves_of(step.arguments, Step)):
             cause = None
         elif cause is None:
             try:

@@ -1,8 +1,10 @@
 """An exported module as plain data, with nothing of PyTorch in it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from shardsim.common.tree import leaves_of
 
 # What a step is if it applies no op. Its one argument is a position, a name or an array.
 INPUT, STATE, CONSTANT = "input", "state", "constant"
@@ -47,33 +49,10 @@ class Record(tuple[Any, ...]):
         return vars(self)[key] if isinstance(key, str) else super().__getitem__(key)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, kind: Any = Step) -> Any:
-    """The same nesting of tuples, lists and dicts, with `function` applied to each `kind`."""
-    if isinstance(tree, kind):
-        return function(tree)
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, branch, kind) for key, branch in tree.items()}
-    if isinstance(tree, tuple | list):
-        branches = [map_leaves(function, branch, kind) for branch in tree]
-        return getattr(tree, "_make", list if isinstance(tree, list) else tuple)(branches)
-    return tree
-
-
-def leaves(tree: Any, kind: Any = Step) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree, kind)
-    return found
-
-
-def with_leaves(tree: Any, new: Iterable[Any], kind: Any) -> Any:
-    remaining = iter(new)
-    return map_leaves(lambda _: next(remaining), tree, kind)
-
-
 def pruned(recording: Recording) -> Recording:
     """Without the steps that no result needs."""
-    live = set(leaves([recording.result, recording.writes]))
+    live = set(leaves_of([recording.result, recording.writes], Step))
     for step in reversed(recording.steps):
         if step in live:
-            live.update(leaves(step.arguments))
+            live.update(leaves_of(step.arguments, Step))
     return recording._replace(steps=[step for step in recording.steps if step in live])

@@ -68,7 +68,7 @@ class Megatron(TrainerTarget):
         flags: Flags = {
             "num-layers": model.layers,
             "hidden-size": model.hidden,
-            "ffn-hidden-size": model.ffn or 4 * model.hidden,
+            "ffn-hidden-size": model.inner,
             "num-attention-heads": model.heads,
             "seq-length": model.seq,
             "max-position-embeddings": model.seq,
@@ -79,15 +79,15 @@ class Megatron(TrainerTarget):
             "hidden-dropout": model.dropout,
             "attention-dropout": 0.0 if model.flash_attention else model.dropout,
         }
-        if model.kv_heads not in (None, model.heads):
-            flags |= {"group-query-attention": True, "num-query-groups": model.kv_heads}
+        if model.groups != model.heads:
+            flags |= {"group-query-attention": True, "num-query-groups": model.groups}
         if model.gated_ffn:
             flags |= {"swiglu": True, "disable-bias-linear": True}
             flags |= {"normalization": "RMSNorm", "position-embedding-type": "rope"}
         if model.experts:
             flags |= {
                 "num-experts": model.experts,
-                "moe-router-topk": model.top_k or min(2, model.experts),
+                "moe-router-topk": model.experts_per_token,
                 "moe-router-load-balancing-type": "none",
                 "moe-token-dispatcher-type": "alltoall",
                 "moe-expert-capacity-factor": model.capacity_factor,

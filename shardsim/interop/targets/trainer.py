@@ -51,8 +51,8 @@ class TrainerTarget(Target):
         if options.stages > 1 and options.schedule not in self.schedules:
             yield Remark("parallel.schedule", f"it is one of {', '.join(self.schedules)}")
         multiples = [
-            ("model.kv_heads", model.kv_heads or model.heads, mesh.tp),
-            ("model.ffn", model.ffn or 4 * model.hidden, mesh.tp),
+            ("model.kv_heads", model.groups, mesh.tp),
+            ("model.ffn", model.inner, mesh.tp),
             ("model.seq", model.seq, self.sequence_parts(options)),
             ("model.experts", model.experts or 0, mesh.ep),
             ("train.global_batch", self.batch, mesh.dp * options.micro_batches),

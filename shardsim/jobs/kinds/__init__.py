@@ -1,7 +1,6 @@
 """One module per kind of model. Each has `workload(job)`, and its keys in `schema.MODEL_KEYS`."""
 
 from importlib import import_module
-from importlib.util import find_spec
 
 from shardsim import context
 from shardsim.graph.random import seed_all
@@ -10,10 +9,7 @@ from shardsim.jobs.workload import Workload
 
 
 def build_workload(job: Job) -> Workload:
-    module = f"{__name__}.{job.model.kind}"
-    if find_spec(module) is None:
-        raise job.error("model", f"this version cannot build {job.model.kind} models.")
     seed_all(job.train.seed)
     # With averaged gradients, data_parallel takes the same step as the other modes.
     context.set_auto_parallel_context(gradients_mean=job.parallel.mode == "data_parallel")
-    return import_module(module).workload(job)
+    return import_module(f"{__name__}.{job.model.kind}").workload(job)

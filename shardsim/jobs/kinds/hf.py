@@ -1,6 +1,5 @@
 """`model.hf: ID_OR_FOLDER`"""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -18,6 +17,7 @@ from shardsim.jobs.data import Input, data_files
 from shardsim.jobs.job import Job
 from shardsim.jobs.workload import Workload
 from shardsim.models.supervised import CrossEntropy
+from shardsim.runtime import host
 
 _KEY = "model.hf"
 _DEFAULT_SEQ = 128
@@ -51,8 +51,7 @@ def workload(job: Job) -> Workload:
 
     def load_weights() -> None:
         # A model too large for this host is never run, so nothing is downloaded for it.
-        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if sum(parameter.nbytes for parameter in net.get_parameters()) <= host:
+        if sum(parameter.nbytes for parameter in net.get_parameters()) <= host.memory_bytes():
             with _about_model(job):
                 imported.load(model.with_weights())
 

@@ -134,18 +134,12 @@ def _embedding_bag(
 ) -> tuple[Value | None, ...]:  # fmt: skip
     """The other three results serve only PyTorch's backward pass."""
     rows, shape = _embedding(table, ids, -1, by_frequency, False), out[0].shape
-    bags = (
-        reductions.cumsum(
-            GatherGrad(ids.shape, ignored="outside")(creation.ones_like(starts), starts)
-        )
-        - 1
-    )
-    bags = Select()(Equal()(ids, padding), -1, bags)
+    opened = GatherGrad(ids.shape, ignored="outside")(creation.ones_like(starts), starts)
+    bags = Select()(Equal()(ids, padding), -1, reductions.cumsum(opened) - 1)
     counts = GatherGrad(shape[:1], ignored="outside")(creation.ones_like(ids), bags)
-    counts, rows = (
-        shapes.expand_dims(counts, 1),
-        rows * shapes.expand_dims(weights, 1) if weights else rows,
-    )
+    counts = shapes.expand_dims(counts, 1)
+    if weights:
+        rows = rows * shapes.expand_dims(weights, 1)
     combined = GatherGrad(shape, "max" if mode == 2 else "sum", ignored="outside")(rows, bags)
     combined = combined / algebra.clamp(counts, 1) if mode == 1 else combined
     return Select()(counts > 0, combined, 0), None, None, None

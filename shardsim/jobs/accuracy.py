@@ -1,0 +1,46 @@
+"""How far predictions are from measured runs, in figures and as a table."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean, median
+from typing import NamedTuple
+
+from shardsim.jobs.calibration import Prediction
+
+
+class Errors(NamedTuple):
+    """As fractions of what was measured. Only the bias, a median, has a sign."""
+
+    runs: int
+    step_mean: float
+    step_median: float
+    step_bias: float
+    step_worst: float
+    memory_median: float | None
+
+
+def errors(predictions: Sequence[Prediction]) -> Errors:
+    steps = [p.step_error for p in predictions]
+    memory = [abs(p.memory_error) for p in predictions if p.memory_error is not None]
+    sizes = list(map(abs, steps))
+    return Errors(
+        len(steps),
+        fmean(sizes),
+        median(sizes),
+        median(steps),
+        max(sizes),
+        median(memory) if memory else None,
+    )
+
+
+def table(title: str, rows: Mapping[str, Errors]) -> str:
+    """In Markdown."""
+    cells: list[tuple[str, ...]] = [
+        (title, "runs", "step: mean", "median", "bias", "worst", "memory: median")
+    ]
+    for name, (runs, mean, middle, bias, worst, memory) in rows.items():
+        steps = f"{mean:.1%}", f"{middle:.1%}", f"{bias:+.1%}", f"{worst:.0%}"
+        cells.append((name, str(runs), *steps, "" if memory is None else f"{memory:.1%}"))
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    cells.insert(1, ("-" * first, *(":".rjust(width, "-") for width in widths)))
+    lines = ([name.ljust(first), *map(str.rjust, rest, widths)] for name, *rest in cells)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,28 @@
+"""The memory of the machine that we run on."""
+
+import ctypes
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def memory_bytes() -> int:
+    """All of the host's, or what a container is allowed."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no limit is written "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def keep_freed_memory(at_any_size: bool = False) -> None:
+    """Or glibc hands each large array back to the system, and the next step faults it in again.
+
+    By default a process keeps 1 GiB, of arrays up to 32 MiB, since it may live on idle.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_TRIM_THRESHOLD, -1 if at_any_size else 1 << 30)
+        mallopt(*((_MMAP_MAX, 0) if at_any_size else (_MMAP_THRESHOLD, 32 << 20)))
