@@ -1,97 +1,20 @@
 """Plan, check and run sharded training without a cluster."""
 
-from shardsim import communication, context, dataset, mint, nn, ops, primitives, train  # noqa: F401
-from shardsim.api.implicit import jit
-from shardsim.api.plan import Plan, plan
-from shardsim.api.verify import verify
-from shardsim.common.parameter import Parameter, ParameterTuple
-from shardsim.common.tensor import Tensor
-from shardsim.context import (
-    GRAPH_MODE,
-    PYNATIVE_MODE,
-    ParallelMode,
-    get_auto_parallel_context,
-    get_context,
-    reset_auto_parallel_context,
-    set_auto_parallel_context,
-    set_context,
-)
-from shardsim.define import Op, Rule, Spec
-from shardsim.dtypes import (
-    bfloat16,
-    bool_,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from shardsim.errors import ShardsimError
-from shardsim.graph.random import seed_all as set_seed
-from shardsim.interop import from_torch
-from shardsim.layout.grid import Grid as Layout
-from shardsim.ops.grad import grad, value_and_grad
-from shardsim.ops.pinning import shard
-from shardsim.train import DynamicLossScaleManager, FixedLossScaleManager, Model, amp
-from shardsim.train.checkpoint import load_checkpoint, load_param_into_net, save_checkpoint
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "GRAPH_MODE",
-    "PYNATIVE_MODE",
-    "DynamicLossScaleManager",
-    "FixedLossScaleManager",
-    "Layout",
-    "Model",
-    "Op",
-    "ParallelMode",
-    "Parameter",
-    "ParameterTuple",
-    "Plan",
-    "Rule",
-    "ShardsimError",
-    "Spec",
-    "Tensor",
-    "amp",
-    "bfloat16",
-    "bool_",
-    "communication",
-    "context",
-    "dataset",
-    "float16",
-    "float32",
-    "float64",
-    "from_torch",
-    "get_auto_parallel_context",
-    "get_context",
-    "grad",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "jit",
-    "load_checkpoint",
-    "load_param_into_net",
-    "mint",
-    "nn",
-    "ops",
-    "plan",
-    "reset_auto_parallel_context",
-    "save_checkpoint",
-    "set_auto_parallel_context",
-    "set_context",
-    "set_seed",
-    "shard",
-    "train",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "value_and_grad",
-    "verify",
-]
+if TYPE_CHECKING:
+    from shardsim.public import *  # noqa: F403
+else:
+    # Nothing loads before it is used, so that help, shell completion and actors start at once.
+    def __getattr__(name: str) -> object:
+        if not name.startswith("_") and find_spec(module := f"{__name__}.{name}"):
+            return import_module(module)
+        public = import_module(f"{__name__}.public")
+        if name not in ("__all__", *public.__all__):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(public, name))
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

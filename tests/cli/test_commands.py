@@ -186,3 +186,10 @@ def test_version_and_completion(shardsim, monkeypatch):
     monkeypatch.setenv("COMP_WORDS", "shardsim run len")
     monkeypatch.setenv("COMP_CWORD", "2")
     assert shardsim("").out.split() == ["lenet", "lenet-auto"]
+
+
+def test_help_loads_none_of_the_library():
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "plan", "--help"]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "shardsim.cli.plan" in loaded
+    assert not {"numpy", "shardsim.public"} & set(loaded)

@@ -201,3 +201,15 @@ X, Y = np.array([[-2.0, -0.3], [0.0, 1.5]]), np.array([[0.7, 2.0], [0.0, 0.4]])
 def test_formulas(op, operands, expected):
     np.testing.assert_allclose(op(*map(shardsim.Tensor, operands)).asnumpy(), expected, rtol=1e-6)
     assert shardsim.verify(op.shard(((2, 2),) * len(operands)), *operands, devices=4).ok
+
+
+def test_interleaved_parts_cover_an_uneven_batch(ms):
+    rows = []
+
+    class Total(nn.Cell):
+        def construct(self, x):
+            rows.append(len(x))
+            return x.sum()
+
+    assert ms.nn.MicroBatchInterleaved(Total(), 4)(np.arange(6, dtype=np.float32)) == 15
+    assert rows == [1, 2, 1, 2]
