@@ -3,7 +3,9 @@
 import csv
 import re
 import reprlib
+import unicodedata
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +44,15 @@ def parse_table(text: str, path: Path) -> Table:
         raise FileError(f"{path}: not valid CSV: {error}.") from None
 
 
+def commas_are_decimal(texts: Collection[str]) -> bool:
+    """If one of them cannot be marking thousands, and no point marks decimals."""
+    return any(map(_DECIMAL_COMMA.search, texts)) and not any(map(_DECIMAL_POINT.search, texts))
+
+
+def is_missing(cell: object) -> bool:
+    return str(cell).lower() in _MISSING
+
+
 class _Parser:
     def __init__(self, rows: dict[int, str], path: Path) -> None:
         self.rows, self.path = rows, path
@@ -68,7 +79,7 @@ class _Parser:
         if self.width - first < 2:
             raise FileError(f"{self.path}: a table needs a column of labels and one of inputs.")
         columns = range(first, self.width)
-        worded = next((i for i in (columns[-1], *columns) if self.is_worded(i)), None)
+        worded = self.worded_among(columns)
         values = self.fast(columns) if worded is None else None
         if values is None:
             values = self.slow(columns, worded)
@@ -83,8 +94,10 @@ class _Parser:
             numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
             is_named = any(cell.lower() in LABEL_NAMES for cell in cells if len(cell) > 1)
             is_counting = len(numbers) > 7 and numbers == list(map(str, range(len(numbers))))
-            is_data = 2 * len(numbers) >= sum(map(bool, cells)) and len(cells) > 1
-            if is_data and not (is_named or is_counting):
+            is_mostly_numbers = 2 * len(numbers) >= sum(map(bool, cells)) and len(cells) > 1
+            # A first row with a spoilt cell must not pass for a header, and be lost unseen.
+            is_row = len(cells) == self.width and (numbers or self.shares_a_label(cells))
+            if (is_mostly_numbers or is_row) and not (is_named or is_counting):
                 return header
             if len(cells) == self.width:
                 header = [cell.lstrip("# ") for cell in cells]
@@ -93,13 +106,24 @@ class _Parser:
             del self.rows[number]
         raise FileError(f"{self.path}: the table has no rows of numbers.")
 
+    def shares_a_label(self, cells: list[str]) -> bool:
+        rows = [row for row in self.sample if any(map(_NUMBER.fullmatch, row))]
+        return any(a and a == b for row in rows for a, b in zip(cells, row, strict=False))
+
     def wrong_width(self, line: int, cells: list[str]) -> FileError:
         return FileError(
             f"{self.path}:{line}: the row has {len(cells)} values, and the others {self.width}."
         )
 
-    def is_worded(self, column: int) -> bool:
-        return not any(_NUMBER.fullmatch("".join(row[column:][:1])) for row in self.sample)
+    def worded_among(self, columns: range) -> int | None:
+        numeric = {i for row in self.sample for i, x in enumerate(row) if _NUMBER.fullmatch(x)}
+        worded = [i for i in columns if i not in numeric]
+        if len(worded) > 1:
+            raise FileError(
+                f"{self.path}: columns {worded[0] + 1} and {worded[1] + 1} hold no numbers, and "
+                "only the labels may be words. Remove the other."
+            )
+        return worded[0] if worded else None
 
     def fast(self, columns: range) -> Array | None:
         """Plain rows at the speed of C. None leaves the rest, and every error, to `slow`."""
@@ -113,32 +137,27 @@ class _Parser:
             return None
         return values if values.shape[1] == self.width and np.isfinite(values).all() else None
 
-    def has(self, pattern: re.Pattern[str]) -> bool:
-        return any(map(pattern.search, self.rows.values()))
-
     def slow(self, columns: range, worded: int | None) -> Array:
         values = np.empty((len(self.rows), len(columns)), np.float32)
         words = []
-        commas_are_decimal = (
-            self.separator != "," and self.has(_DECIMAL_COMMA) and not self.has(_DECIMAL_POINT)
-        )
+        takes_commas = self.separator != "," and commas_are_decimal(self.rows.values())
         for index, (number, line) in enumerate(self.rows.items()):
             cells = self.cells(line)
             if len(cells) != self.width:
                 raise self.wrong_width(number, cells)
-            if worded is not None and cells[worded].lower() not in _MISSING:
-                words.append(cells[worded].casefold())
+            if worded is not None and not is_missing(cells[worded]):
+                words.append(unicodedata.normalize("NFKC", cells[worded]).casefold())
                 cells[worded] = "0"
-            values[index] = [self.number(cells[i], commas_are_decimal, number, i) for i in columns]
+            values[index] = [self.number(cells[i], takes_commas, number, i) for i in columns]
         if worded is not None:
             values[:, worded - columns.start] = np.unique(words, return_inverse=True)[1]
         return values
 
-    def number(self, cell: str, commas_are_decimal: bool, line: int, column: int) -> float:
+    def number(self, cell: str, takes_commas: bool, line: int, column: int) -> float:
         text = cell.replace("\u2212", "-")
         cause = "is not a number"
         if _NUMBER.fullmatch(text):
-            if "," in text and not commas_are_decimal:
+            if "," in text and not takes_commas:
                 cause = "has a comma that could mark decimals or thousands; write it with a point"
             elif abs(value := float(text.replace(",", "."))) < 3e38:
                 return value

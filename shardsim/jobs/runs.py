@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardsim.errors import ArgumentError, FileError
+from shardsim.files.table import commas_are_decimal, is_missing
 from shardsim.files.text import read_text
 from shardsim.files.units import parse_bytes, parse_seconds
 from shardsim.jobs.job import Job
@@ -24,8 +25,6 @@ _JOB_KEYS = {
 _OWN_KEYS = ("id", "model", "software", "job", "step_seconds", "peak_memory_bytes")
 # The bundled model's defaults are a toy's, which nobody has measured.
 _SHAPE_KEYS = ("layers", "hidden", "heads", "vocab", "seq", "global_batch", "precision")
-# At the start of a cell, and where it cannot be marking thousands.
-_DECIMAL_COMMA = re.compile(r"^(0|[0-9]+(?!,[0-9]{3}\b)),(?=[0-9])")
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,8 @@ class Run:
 def read_runs(path: Path, cluster: str | None = None) -> list[Run]:
     """`cluster` is the hardware of the runs that name none."""
     text = read_text(path)
-    rows = _json_rows(text, path) if text.lstrip()[:1] in "[{" else _csv_rows(text, path)
+    is_json = path.suffix.lower() == ".json" or text.lstrip()[:1] in "[{"
+    rows = _json_rows(text, path) if is_json else _csv_rows(text, path)
     runs = [_run(path, place, row, cluster) for place, row in rows]
     if not runs:
         raise FileError(f"{path}: the file holds no runs.")
@@ -88,18 +88,23 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         raise FileError(f"{path}:1: no line names the column step_seconds.")
     separator = max(",;\t|", key=lines[top].count)
     reader = csv.reader(lines[top:], delimiter=separator, skipinitialspace=True)
+    rows = {}
     try:
         header = [_as_key(cell.strip()) for cell in next(reader)]
-        for row in reader:
-            place, cells = f"{path}:{top + reader.line_num}", [cell.strip() for cell in row]
+        for line in reader:
+            place, cells = f"{path}:{top + reader.line_num}", [cell.strip() for cell in line]
             if not any(cells):
                 continue
             if len(cells) != len(header):
                 raise FileError(f"{place}: {len(cells)} values stand under {len(header)} names.")
-            pointed = (_DECIMAL_COMMA.sub(r"\1.", cell) for cell in cells)
-            yield place, dict(zip(header, pointed, strict=True))
+            rows[place] = dict(zip(header, cells, strict=True))
     except csv.Error as error:
         raise FileError(f"{path}: not valid CSV: {error}.") from None
+    for key in header:
+        if commas_are_decimal([row[key] for row in rows.values()]):
+            for row in rows.values():
+                row[key] = re.sub(r"^([0-9]+),", r"\1.", row[key])
+    yield from rows.items()
 
 
 def _as_key(name: str) -> str:
@@ -119,7 +124,7 @@ def _run(path: Path, place: str, given: dict[str, Any], cluster: str | None) -> 
     def measured(key: str) -> float | None:
         try:
             parse = parse_seconds if key == "step_seconds" else parse_bytes
-            value = parse(row[key]) if key in row else None
+            value = None if is_missing(row.get(key)) else parse(row[key])
         except ArgumentError as error:
             raise FileError(f"{place}: {key}: {error}") from None
         if value == 0:
@@ -127,7 +132,8 @@ def _run(path: Path, place: str, given: dict[str, Any], cluster: str | None) -> 
         return value
 
     seconds, peak = measured("step_seconds"), measured("peak_memory_bytes")
-    assert seconds is not None
+    if seconds is None:
+        raise FileError(f"{place}: the run lacks step_seconds.")
     return Run(path, place, row, seconds, peak)
 
 

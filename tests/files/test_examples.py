@@ -83,6 +83,11 @@ def test_tables_as_people_save_them(write, content):
     assert_holds(read_examples(write(content))[0], [[0.5, 20], [-1.25, 30], [2, 1000]], [1, 0, 2])
 
 
+def test_one_word_in_two_spellings_is_one_class(write):
+    path = write("a,kind\n1,caf\u00e9\n2,tea\n3,Cafe\u0301\n".encode())
+    assert list(read_examples(path)[0].targets) == [0, 1, 0]
+
+
 def test_a_label_column_is_given_or_follows_from_the_classes(write):
     path = write("1,5,200\n0,6,3\n")
     assert list(read_examples(path, classes=10)[0].targets) == [1, 0]
@@ -95,6 +100,9 @@ def test_a_label_column_is_given_or_follows_from_the_classes(write):
     [
         ("", ":1: the file is empty"),
         ("a,b\n", "no rows of numbers"),
+        ("a,b,kind\nn/a,1,cat\n2,3,dog\n4,5,ant\n", ":2: 'n/a' in column 1"),
+        ("a,kind\n#DIV/0!,cat\n2,dog\n4,cat\n", ":2: '#DIV/0!' in column 1"),
+        ("a,kind,note\n1,cat,ok\n2,dog,ok\n", "columns 2 and 3 hold no numbers"),
         (CSV + "1,2\n", ":5: the row has 2 values, and the others 3"),
         (CSV + "1,x,2\n", ":5: 'x' in column 2 is not a number"),
         (CSV + "#DIV/0!,1,2\n", ":5: '#DIV/0!' in column 1"),

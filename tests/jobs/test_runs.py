@@ -22,6 +22,13 @@ def test_titles_separators_and_decimal_commas(text, tmp_path):
     ]
 
 
+def test_a_column_settles_its_commas_and_may_have_gaps(tmp_path):
+    text = "job;step_seconds;peak_memory_bytes\nlenet;4,125;n/a\nmlp;3,75;1,5 GB\n"
+    (path := tmp_path / "runs.csv").write_text(text)
+    measured = [(run.step_seconds, run.peak_bytes) for run in read_runs(path)]
+    assert measured == [(4.125, None), (3.75, 1.5e9)]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
