@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: search accuracy profiles models frameworks chaos demo test soak browser picture suite docs lint clean
+.PHONY: search accuracy profiles models frameworks chaos demo test soak browser picture suite docs lint installed clean
 
 demo: $(VENV)/.has-mnist
 	$(BIN)/shardsim plan lenet
@@ -14,6 +14,10 @@ test: $(VENV)/.has-dev
 # Needs `chromium` on the PATH, or CHROMIUM=/path/to/it.
 browser: $(VENV)/.has-dev
 	$(BIN)/pytest tests/report/browser
+
+# The last commit, from a git URL and from a wheel, and its tests on the lowest versions.
+installed:
+	PYTHON=$(PYTHON) sh tests/installed.sh
 
 picture: $(VENV)/.has-dev
 	$(BIN)/python -m tests.report.browser.picture docs/report.png
