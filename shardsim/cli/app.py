@@ -1,5 +1,6 @@
 """The list of commands, and how errors become exit statuses."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -70,8 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # A large graph is many small objects and no garbage; looking for it took a third of the time.
     gc.set_threshold(200_000)
     if arguments is None:
-        # Modules live as long as the process, and collecting them slows a short command.
-        gc.freeze()
+        # Collecting the modules as the process ends would slow a short command.
+        atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="shardsim")
     except (ShardsimError, MemoryError) as error:
