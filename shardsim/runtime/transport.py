@@ -32,8 +32,9 @@ class Packing(NamedTuple):
 
 def quietest_packing(program: Program, workers: int) -> Packing:
     """With the least traffic between workers, so that a large weight's replicas share one."""
-    each, spare = divmod(program.devices, workers)
-    if spare or program.stages > 1:
+    each, spare = divmod(program.stage_devices, workers)
+    # A worker with stages of its own idles in their bubbles, which many micro-batches keep short.
+    if spare or (program.stages > 1 and program.micro_batches > min(program.stages, workers)):
         return Packing(program.devices, workers)
     moves = [
         (entry.instruction.move.group, entry.bytes + entry.runs * _MEETING_BYTES)
@@ -45,8 +46,7 @@ def quietest_packing(program: Program, workers: int) -> Packing:
         across = Axis(each // rounds, workers)
         return sum(cost for group, cost in moves if not independent(across, group))
 
-    rounds = min(divisors(each), key=crossing)
-    return Packing(program.devices, workers, rounds)
+    return Packing(program.devices, workers, program.stages * min(divisors(each), key=crossing))
 
 
 class Transport(Protocol):

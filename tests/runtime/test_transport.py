@@ -116,6 +116,13 @@ def test_the_replicas_of_large_weights_share_a_worker(hidden, ranks):
     assert packing.ranks(0) == ranks == [r for r in range(8) if packing.worker(r) == 0]
 
 
+@pytest.mark.parametrize(("rows", "ranks"), [(1, [0, 1]), (2, [0, 2]), (4, [0, 2])])
+def test_the_workers_share_each_stage_of_a_pipeline_with_long_bubbles(rows, ranks):
+    keys = {"dp": 2, "pp": 2, "micro_batch": rows}
+    program = ms.plan(training(), batch(), devices=4, parallel=keys)._planned.program
+    assert quietest_packing(program, 2).ranks(0) == ranks
+
+
 def test_a_caller_may_reuse_its_input():
     held = ms.Parameter(ms.Tensor(np.zeros((8, 6), np.float32)), "held")
     x = batch()
