@@ -5,24 +5,34 @@ python benchmarks/runtime.py
 """
 
 import importlib.util
-import json
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
-from runtime_peers import BLOCKS, DP, LARGE, RATE, SMALL, TP, Size, start_values, timed
+import runtime_peers as peers
+from runtime_peers import BLOCKS, DP, LARGE, RATE, SMALL, TP, Size, Timings, start_values, timed
 
 import shardsim as ms
 from shardsim import nn, ops
 from shardsim.jobs.job import Job
 from shardsim.jobs.kinds import build_workload
 
-PEERS = {"NumPy": "numpy", "JAX": "jax", "DTensor": "torch"}  # and the modules that they need
+PEERS = {  # each with the module that it needs
+    "NumPy": ("numpy", peers.with_numpy),
+    "JAX": ("jax", peers.with_jax),
+    "DTensor": ("torch", peers.with_dtensor),
+}
 TARGETS = {(SMALL, "JAX"): 1.5, (SMALL, "DTensor"): 0.1, (LARGE, "JAX"): 0.9, (LARGE, "NumPy"): 1.1}
+FIRST_STEPS, ROUNDS, TURN_SECONDS = 7, 15, 0.3
+
+Contender = Callable[[int], Timings]  # takes so many steps
 
 
 class Mlp(nn.Cell):
@@ -48,9 +58,26 @@ def planned(size: Size, dp: int = DP, blocks: int = BLOCKS) -> tuple[ms.Plan, An
     return ms.plan(step, x, devices=dp * TP), x
 
 
-def on(backend: str, plan: ms.Plan, *inputs: Any) -> tuple[list[float], float]:
-    with plan:
-        return timed(lambda: plan.run(*inputs, backend=backend))
+def on(backend: str, plan: ms.Plan, *inputs: Any) -> Contender:
+    return partial(timed, partial(plan.run, *inputs, backend=backend))
+
+
+def in_turns(ours: Contender, theirs: Contender, same_losses: bool = True) -> tuple[float, float]:
+    """Both median steps in ms, of the round with the median ratio.
+
+    They take short turns, because a shared host's speed drifts twofold within seconds.
+    """
+    first = ours(FIRST_STEPS), theirs(FIRST_STEPS)
+    if same_losses:
+        np.testing.assert_allclose(*([loss for loss, _ in own] for own in first), rtol=1e-3)
+    counts = [max(1, round(TURN_SECONDS / own[-1][1])) for own in first]
+
+    def turn(contender: Contender, count: int) -> float:
+        time.sleep(0.05)  # for the other's threads to stop spinning
+        return 1e3 * median(seconds for _, seconds in contender(count))
+
+    rounds = [(turn(ours, counts[0]), turn(theirs, counts[1])) for _ in range(ROUNDS)]
+    return sorted(rounds, key=lambda times: times[0] / times[1])[ROUNDS // 2]
 
 
 def row(case: str, ours: float, peer: str, theirs: float, unit: str, target: float | None) -> None:
@@ -60,31 +87,28 @@ def row(case: str, ours: float, peer: str, theirs: float, unit: str, target: flo
 
 
 def against_peers() -> None:
-    ours = [on("ray", *planned(size)) for size in (SMALL, LARGE)]
-    for peer, module in PEERS.items():
+    for peer, (module, build) in PEERS.items():
         if not importlib.util.find_spec(module):
             print(f"| {peer} is left out: {module} is not installed | | | | | |")
             continue
-        command = [sys.executable, Path(__file__).with_name("runtime_peers.py"), peer.lower()]
-        results = json.loads(subprocess.check_output(command))
-        for size, own, theirs in zip((SMALL, LARGE), ours, results, strict=True):
-            np.testing.assert_allclose(own[0], theirs[0], rtol=1e-3, err_msg=f"{peer}'s losses")
-            row(
-                f"MLP, {size}", own[1] * 1e3, peer, theirs[1] * 1e3, "ms", TARGETS.get((size, peer))
-            )
+        with peers.started(build) as take:
+            for size in SMALL, LARGE:
+                ours, theirs = in_turns(on("ray", *planned(size)), partial(take, size))
+                row(f"MLP, {size}", ours, peer, theirs, "ms", TARGETS.get((size, peer)))
 
 
 def against_ourselves() -> None:
+    def training(job: str, backend: str, devices: int) -> Contender:
+        workload = build_workload(Job(job, [f"parallel.devices={devices}"]))
+        return on(backend, workload.plan(), *workload.batch(0))
+
+    def scaled(devices: int) -> Contender:
+        return on("ray", *planned(SMALL._replace(batch=8 * devices // TP), devices // TP))
+
     for job in ("lenet", "tiny-gpt"):
-        times = []
-        for backend, devices in ("ray", 8), ("local", 1):
-            workload = build_workload(Job(job, [f"parallel.devices={devices}"]))
-            times.append(on(backend, workload.plan(), *workload.batch(0))[1] * 1e3)
-        row(f"{job}, 8 devices", times[0], "one device, in process", times[1], "ms", 2)
-    many, few = (
-        on("ray", *planned(SMALL._replace(batch=8 * dp), dp))[1] * 1e3
-        for dp in (512 // TP, 64 // TP)
-    )
+        eight, one = in_turns(training(job, "ray", 8), training(job, "local", 1))
+        row(f"{job}, 8 devices", eight, "one device, in process", one, "ms", 2)
+    many, few = in_turns(scaled(512), scaled(64), same_losses=False)
     row("MLP, 512 devices", many, "64 devices, the same work on each", few, "ms", 10)
 
 

@@ -1,22 +1,21 @@
-"""The benchmark's MLP in NumPy, JAX and PyTorch DTensor. Prints each size's losses and seconds.
+"""The benchmark's MLP in NumPy, JAX and PyTorch DTensor, each in processes of its own."""
 
-python benchmarks/runtime_peers.py numpy|jax|dtensor
-"""
-
-import json
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from statistics import median
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 BLOCKS, DP, TP, RATE = 4, 2, 4, 0.01
-WARM_STEPS = 2
+
+Step = Callable[[], Any]
+Timings = list[tuple[float, float]]  # each step's loss and seconds
 
 
 class Size(NamedTuple):
@@ -39,17 +38,15 @@ def start_values(size: Size, blocks: int = BLOCKS) -> tuple[Any, list[Any]]:
     return rng.standard_normal((batch, hidden), np.float32), weights
 
 
-def timed(step: Callable[[], Any], seconds: float = 3) -> tuple[list[float], float]:
-    """The first losses, and the median step. It takes at least five steps after the warm-up."""
-    losses, times = [], []
-    while len(times) < WARM_STEPS + 5 or sum(times[WARM_STEPS:]) < seconds:
+def timed(step: Step, count: int) -> Timings:
+    timings = []
+    for _ in range(count):
         start = time.perf_counter()
-        losses.append(float(step()))
-        times.append(time.perf_counter() - start)
-    return losses[: WARM_STEPS + 5], median(times[WARM_STEPS:])
+        timings.append((float(step()), time.perf_counter() - start))
+    return timings
 
 
-def with_numpy(size: Size) -> Any:
+def with_numpy(size: Size) -> Step:
     x, weights = start_values(size)
 
     def step() -> float:
@@ -68,7 +65,7 @@ def with_numpy(size: Size) -> Any:
             weights[i] -= RATE * change
         return np.mean(y * y)
 
-    return timed(step)
+    return step
 
 
 def forward(x: Any, weights: list[Any], relu: Any, settle: Any = lambda y: y) -> Any:
@@ -77,7 +74,7 @@ def forward(x: Any, weights: list[Any], relu: Any, settle: Any = lambda y: y) ->
     return (x * x).mean()
 
 
-def with_jax(size: Size) -> Any:
+def with_jax(size: Size) -> Step:
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={DP * TP}"
     import jax
@@ -103,28 +100,23 @@ def with_jax(size: Size) -> Any:
         loss, weights[:] = jax.block_until_ready(compiled(weights, x))
         return loss
 
-    return timed(step)
+    return step
 
 
-def with_dtensor(size: Size) -> Any:
-    import torch.distributed.tensor  # noqa: F401  # once, for all that are forked
-
+def join_dtensor_group(rank: int, folder: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        multiprocessing.get_context("fork").Pool(DP * TP) as pool,
-    ):
-        ranks = [(rank, size, folder) for rank in range(DP * TP)]
-        return pool.starmap(dtensor_rank, ranks, chunksize=1)[0]
-
-
-def dtensor_rank(rank: int, size: Size, folder: str) -> Any:
     import torch
-    from torch.distributed import init_device_mesh, init_process_group
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed import init_process_group
 
     torch.set_num_threads(1)
     init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=DP * TP)
+
+
+def with_dtensor(size: Size) -> Step:
+    import torch
+    from torch.distributed import init_device_mesh
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
     mesh, rows = init_device_mesh("cpu", (DP, TP)), [Shard(0), Replicate()]
 
     def spread(array: Any, placements: list[Any]) -> Any:
@@ -143,9 +135,39 @@ def dtensor_rank(rank: int, size: Size, folder: str) -> Any:
                 w.sub_(grad.redistribute(mesh, w.placements), alpha=RATE)
             return loss.full_tensor()
 
-    return timed(step, seconds=0)  # all ranks must take the same number of steps
+    return step
 
 
-if __name__ == "__main__":
-    peer = {"numpy": with_numpy, "jax": with_jax, "dtensor": with_dtensor}[sys.argv[1]]
-    print(json.dumps([peer(size) for size in (SMALL, LARGE)]))
+def serve(build: Callable[[Size], Step], rank: int, folder: str, line: Any) -> None:
+    if build is with_dtensor:
+        join_dtensor_group(rank, folder)
+    step_at = cache(build)
+    for size, count in iter(line.recv, None):
+        line.send(timed(step_at(size), count))
+
+
+@contextmanager
+def started(build: Callable[[Size], Step]) -> Iterator[Callable[[Size, int], Timings]]:
+    """Gives a function that has the peer take steps. In between, its processes sleep."""
+    spawning = multiprocessing.get_context("spawn")
+    pipes = [spawning.Pipe() for _ in range(DP * TP if build is with_dtensor else 1)]
+
+    def take(size: Size, count: int) -> Timings:
+        for line, _ in pipes:
+            line.send((size, count))
+        first, *_ = [line.recv() for line, _ in pipes]
+        return first
+
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            spawning.Process(target=serve, args=(build, rank, folder, far), daemon=True)
+            for rank, (_, far) in enumerate(pipes)
+        ]
+        for process, (_, far) in zip(processes, pipes, strict=True):
+            process.start()
+            far.close()  # so that a peer that fails ends our wait
+        yield take
+        for line, _ in pipes:
+            line.send(None)
+        for process in processes:
+            process.join()
