@@ -9,7 +9,7 @@ from shardsim.cli.options import (
     SetOption,
     opened,
 )
-from shardsim.cli.output import print_json
+from shardsim.cli.output import print_json, print_text
 from shardsim.errors import PlanError
 
 _MAX_BATCH_BYTES = 1 << 30
@@ -43,5 +43,5 @@ def command(
     if as_json:
         print_json(report.to_dict())
     else:
-        print(report)
+        print_text(report)
     raise typer.Exit(0 if report.ok else 1)

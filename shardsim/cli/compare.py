@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from shardsim.cli.options import JsonOption, SetOption
-from shardsim.cli.output import print_json, stdout_to_stderr
+from shardsim.cli.output import print_json, print_text, stdout_to_stderr
 
 _SIDE = "A job, a plan from `plan --json`, or a strategy file from `plan -o`."
 
@@ -26,4 +26,4 @@ def command(
     if as_json:
         print_json(comparison)
     else:
-        print(comparison_text(comparison))
+        print_text(comparison_text(comparison))

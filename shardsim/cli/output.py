@@ -1,9 +1,12 @@
-"""Keeping standard output fit for other programs."""
+"""Keeping standard output fit for terminals and for other programs."""
 
 import json
 import math
 import os
+import re
+import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -48,6 +51,23 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield report
     finally:
         print(_ERASE * is_terminal, end="", file=sys.stderr, flush=True)
+
+
+def print_text(*paragraphs: object) -> None:
+    """A terminal gets long lines folded between a table's cells, or else between words."""
+    lines = "\n\n".join(map(str, paragraphs)).split("\n")
+    if sys.stdout.isatty():
+        width = shutil.get_terminal_size().columns
+        lines = [part for line in lines for part in _folded(line, width)]
+    print(*lines, sep="\n")
+
+
+def _folded(line: str, width: int) -> Iterator[str]:
+    margin = " " * min(len(line) - len(line.lstrip()) + 4, width // 2)
+    while len(line) > width and (cells := re.match(r"(.*\S)  ", line[: width + 2])):
+        yield cells[1]
+        line = margin + line[cells.end(1) :].lstrip()
+    yield from textwrap.wrap(line, width, subsequent_indent=margin, break_on_hyphens=False) or [""]
 
 
 def print_json(document: Any) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from shardsim.cli.options import JobArgument, JsonOption, SetOption, Target, TimeLimitOption, opened
-from shardsim.cli.output import print_json, progress
+from shardsim.cli.output import print_json, print_text, progress
 from shardsim.errors import ArgumentError
 
 
@@ -73,4 +73,4 @@ def command(
         from shardsim.api.explain import explanation_text, ranking_text
 
         parts = [ranking_text(ranking)] if ranking else []
-        print(plan.to_text(tokens), *parts, *map(explanation_text, explained), sep="\n\n")
+        print_text(plan.to_text(tokens), *parts, *map(explanation_text, explained))

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from shardsim.cli.options import JobArgument, JsonOption, SetOption, TimeLimitOption
-from shardsim.cli.output import print_json, progress, stdout_to_stderr
+from shardsim.cli.output import print_json, print_text, progress, stdout_to_stderr
 from shardsim.errors import ArgumentError
 
 
@@ -29,6 +29,6 @@ def command(
     if as_json:
         print_json(result)
     else:
-        print(sweep_text(result))
+        print_text(sweep_text(result))
     if not any(size["fits"] for size in result["sizes"]):
         raise typer.Exit(1)

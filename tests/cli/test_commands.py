@@ -173,6 +173,16 @@ def test_list_shows_every_job_and_fits_a_narrow_terminal(shardsim, monkeypatch):
     assert [job["name"] for job in jobs] == bundled.names("configs")
 
 
+@pytest.mark.parametrize("columns", [40, 80])
+def test_a_narrow_terminal_gets_the_whole_plan_folded(shardsim, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    piped = shardsim("plan lenet").out
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    shown = shardsim("plan lenet").out
+    assert max(map(len, shown.splitlines())) <= columns < max(map(len, piped.splitlines()))
+    assert shown.split() == piped.split()
+
+
 def test_the_job_schema_describes_the_keys(shardsim):
     schema = document(shardsim("schema job"))
     assert schema["required"] == ["model", "parallel"]
