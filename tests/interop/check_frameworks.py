@@ -52,6 +52,7 @@ def our_step(folder, target, model, parallel):
         module.save_pretrained(folder / "model")
         model = {"hf": "model"}
     workload, (plan, *_) = exported(folder, target, model, parallel)
+    workload.load_weights()
     x, labels = workload.batch(0)
     weights = workload.net.trainable_params()
     np.savez(folder / "before.npz", x=x, labels=labels, **{p.name: p.asnumpy() for p in weights})

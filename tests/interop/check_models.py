@@ -42,6 +42,25 @@ def example(model, rows):
     return torch.randint(model.config.vocab_size, (rows, 32))
 
 
+def test_llama_3_70b_plans_from_its_configuration(tmp_path):
+    """It comes first, since a child's peak memory starts at its parent's."""
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))
+    (job := tmp_path / "job.yaml").write_text(
+        "model: {hf: ., seq: 8192}\ntrain: {global_batch: 256, precision: bf16}\n"
+        "parallel: {devices: 256, mode: auto}\ncluster: h100-sxm"
+    )
+    began = perf_counter()
+    command = [sys.executable, "-m", "shardsim", "plan", job, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        plan = json.load(process.stdout)
+        usage = os.wait4(process.pid, 0)[2]
+    print(
+        f"\n{perf_counter() - began:.0f} s ({usage.ru_utime + usage.ru_stime:.0f} s of CPU), "
+        f"{usage.ru_maxrss / 2**20:.2f} GiB: {plan['parallel']}, {plan['estimate']}"
+    )
+    assert plan["estimate"]["fits"]
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_six_devices_that_cannot_hold_the_weights_give_pytorchs_output(name):
     model = Pretrained(name).with_weights()
@@ -77,21 +96,3 @@ def test_three_steps_on_ray_give_pytorchs_losses():
         theirs.append(loss.item())
     print(f"\nlosses {ours}\nPyTorch {theirs}")
     assert ours == pytest.approx(theirs, rel=1e-4)
-
-
-def test_llama_3_70b_plans_from_its_configuration(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))
-    (job := tmp_path / "job.yaml").write_text(
-        "model: {hf: ., seq: 8192}\ntrain: {global_batch: 256, precision: bf16}\n"
-        "parallel: {devices: 256, mode: auto}\ncluster: h100-sxm"
-    )
-    began = perf_counter()
-    command = [sys.executable, "-m", "shardsim", "plan", job, "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        plan = json.load(process.stdout)
-        usage = os.wait4(process.pid, 0)[2]
-    print(
-        f"\n{perf_counter() - began:.0f} s ({usage.ru_utime + usage.ru_stime:.0f} s of CPU), "
-        f"{usage.ru_maxrss / 2**20:.2f} GiB: {plan['parallel']}, {plan['estimate']}"
-    )
-    assert plan["estimate"]["fits"]
