@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from shardsim.cli.options import JobArgument, SetOption, Target, opened
-from shardsim.files.writing import write_text
 
 
 def command(
@@ -18,6 +17,7 @@ def command(
     ] = None,
 ) -> None:
     """Write a job's plan as code or flags for the framework that will run it."""
+    from shardsim.files.writing import write_text
     from shardsim.jobs.exporting import export
 
     with opened(job, overrides, as_json=True) as workload:

@@ -113,6 +113,9 @@ def _as_key(name: str) -> str:
 
 def _run(path: Path, place: str, given: dict[str, Any], cluster: str | None) -> Run:
     row = {key: value for key, value in given.items() if value not in (None, "")}
+    for key in "step_seconds", "peak_memory_bytes":  # elsewhere, "none" may be a choice
+        if is_missing(row.get(key)):
+            row.pop(key, None)
     if cluster and "hardware" not in row:
         row.setdefault("cluster", cluster)
     needed = ["step_seconds"]
@@ -124,7 +127,7 @@ def _run(path: Path, place: str, given: dict[str, Any], cluster: str | None) -> 
     def measured(key: str) -> float | None:
         try:
             parse = parse_seconds if key == "step_seconds" else parse_bytes
-            value = None if is_missing(row.get(key)) else parse(row[key])
+            value = parse(row[key]) if key in row else None
         except ArgumentError as error:
             raise FileError(f"{place}: {key}: {error}") from None
         if value == 0:
@@ -132,8 +135,7 @@ def _run(path: Path, place: str, given: dict[str, Any], cluster: str | None) -> 
         return value
 
     seconds, peak = measured("step_seconds"), measured("peak_memory_bytes")
-    if seconds is None:
-        raise FileError(f"{place}: the run lacks step_seconds.")
+    assert seconds is not None
     return Run(path, place, row, seconds, peak)
 
 

@@ -31,12 +31,18 @@ class PipelineCell(Cell):
         results = []
         for i in range(self.micro_size):
             with trace.scope(micro_batch=i):
-                results.append(self.network(*map_leaves(lambda x, i=i: self._part(x, i), inputs)))  # type: ignore[misc]
+                results.append(self.network(*batch_part(inputs, i, self.micro_size)))
         terms = zip(*map(leaves_of, results), strict=True)
         return with_leaves(results[0], [sum(own[1:], own[0]) for own in terms])
 
-    def _part(self, x: Tensor, i: int) -> Tensor:
+
+def batch_part(inputs: Any, i: int, count: int) -> Any:
+    """Part `i` of `count` of each input's rows. A scalar goes to every part."""
+
+    def rows(x: Tensor) -> Tensor:
         if not x.ndim:
             return x
-        start, stop = (x.shape[0] * edge // self.micro_size for edge in (i, i + 1))
+        start, stop = (x.shape[0] * edge // count for edge in (i, i + 1))
         return x[start:stop]
+
+    return map_leaves(rows, inputs)

@@ -41,10 +41,11 @@ class _Unschedulable(Exception):
 
 
 def assemble(graph: Graph, lowered: Lowered, options: Options) -> Program:
-    if graph.passes > 1 and options.micro_batches > 1:
+    passes = graph.passes
+    if passes > 1 and options.micro_batches > 1:
         raise PlanError("PipelineCell splits the batch already. Leave micro_batch out.")
     try:
-        program = _Assembler(graph, lowered, options, graph.passes).program()
+        program = _Assembler(graph, lowered, options, passes).program()
     except _Unschedulable:
         program = _Assembler(graph, lowered, options, 1).program()
     if not isinstance(options.schedule, str):

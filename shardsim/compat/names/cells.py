@@ -8,6 +8,7 @@ from shardsim.common.settings import one_of
 from shardsim.common.tree import map_leaves
 from shardsim.compat.names.toplevel import no_init_parameters
 from shardsim.compat.virtual import _VirtualDataset
+from shardsim.nn.pipeline import batch_part
 
 __all__ = [
     "GradAccumulation", "GradAccumulationCell", "MicroBatchInterleaved", "Pipeline", "PipelineCell",
@@ -49,11 +50,7 @@ class MicroBatchInterleaved(nn.Cell):
 
     def construct(self, *inputs: Any) -> Any:
         count = self.interleave_num
-
-        def part(i: int) -> Any:
-            return map_leaves(lambda x: x[len(x) * i // count : len(x) * (i + 1) // count], inputs)
-
-        results = [self.network(*part(i)) for i in range(count)]
+        results = [self.network(*batch_part(inputs, i, count)) for i in range(count)]
         return sum(results[1:], results[0])
 
 
